@@ -1,0 +1,1 @@
+"""What needs both stages, or draws."""

@@ -1,0 +1,62 @@
+"""The report's learning curves and the ablation's chart."""
+
+import base64
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from vqa.data.files import replacing
+from vqa.progress import printable
+
+_STYLE: Any = {
+    "text.parse_math": False,  # a run called $x$ is text
+    "svg.fonttype": "none",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e5e7eb",
+    "legend.frameon": False,
+}
+
+
+@matplotlib.rc_context(_STYLE)
+def learning_curves(histories: dict[str, list[dict[str, Any]]]) -> str:
+    """An SVG, as a data URL."""
+    figure = Figure(figsize=(10.5, 3.2 + 0.22 * (len(histories) // 3)), layout="constrained")
+    titles = {"loss": "Training loss", "accuracy": "Validation accuracy, %", "top5": "Validation top-5, %"}
+    for axes, (key, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        for history in histories.values():
+            axes.plot([r["epoch"] for r in history], [r[key] for r in history], marker="o", markersize=3)
+        axes.set(title=title, xlabel="Epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid()
+    figure.legend(axes.lines, list(map(printable, histories)), loc="outside lower center", ncols=3)
+    buffer = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # glyphs that matplotlib lacks: the browser draws them
+        figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+@matplotlib.rc_context(_STYLE)
+def ablation_chart(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+    figure = Figure(figsize=(10, 5), layout="constrained")
+    figure.suptitle(printable(title))
+    colours = {"mlb": "#2563eb", "mutan": "#ea580c", "none": "#6b7280"}
+    for axes, (key, label) in zip(
+        figure.subplots(1, 2, sharey=True), [("accuracy", "Accuracy, %"), ("top5", "Top-5, %")], strict=True
+    ):
+        for place, row in enumerate(rows):
+            axes.errorbar(
+                row[key], -place, xerr=row[f"{key}_std"], fmt="o", capsize=3, color=colours[row["fusion"]]
+            )
+        axes.set_yticks(range(0, -len(rows), -1), [row["name"] for row in rows])
+        axes.set_xlabel(label)
+        axes.grid()
+    with replacing(path) as partial, warnings.catch_warnings(action="ignore"):
+        figure.savefig(partial, format="png", dpi=120)

@@ -1,0 +1,48 @@
+"""`vqa demo`: easy-VQA (Victor Zhou, MIT licence) through the real extract, train and eval."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from vqa.data.files import AnyPath
+from vqa.pipeline.extract import extract
+
+WEIGHTS = "timm/resnet18.a1_in1k"
+SETTINGS = {
+    "embedding_width": 64,
+    "gru_width": 256,
+    "attention_width": 64,
+    "fusion_width": 512,
+    "word_dropout": 0,
+    "dropout": 0.1,
+    "epochs": 5,
+    "batch_size": 256,
+}
+SAMPLES = 6
+
+
+def demo(
+    out: AnyPath = "vqa-demo", *, weights: str | None = None, limit: int | None = None, device: str = "auto"
+) -> dict[str, Any]:
+    """Run again, it reuses what `out` holds."""
+    folder, pictures = Path(out), Path(str(files("easy_vqa"))) / "data"
+    store, run = folder / "feats.zarr", folder / (f"run-{limit}" if limit else "run")
+    extract(
+        pictures, store, backbone="resnet18", weights=weights or WEIGHTS, size=128, limit=limit, device=device
+    )
+
+    from vqa.app.report import report
+    from vqa.trainer.train import train
+
+    train(store, set=SETTINGS, out=run, resume=True, device=device)
+    page = report([run], folder / "report.html", split="test", device=device)
+    scored = page["runs"][0]
+    return {
+        **{key: scored[key] for key in ("accuracy", "top5", "questions")},
+        "samples": [
+            sample | {"image": str(pictures / sample["image"])} for sample in scored["samples"][:SAMPLES]
+        ],
+        "store": str(store),
+        "run": str(run),
+        "report": page["report"],
+    }

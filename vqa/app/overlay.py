@@ -1,0 +1,61 @@
+"""Drawing attention over a photograph."""
+
+import base64
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from vqa.data.files import replacing
+from vqa.errors import VqaError
+
+LARGEST = 800  # pixels on a panel's longer side
+SMALLEST = 256
+GAP = 6
+
+
+def on_cells(attention: np.ndarray, side: int) -> np.ndarray:
+    """glimpses x windows to glimpses x side x side: each window's share, spread over its cells."""
+    window = np.arange(side) // 2
+    cells = np.bincount(window)[window]
+    square = attention.reshape(-1, window[-1] + 1, window[-1] + 1)
+    return square[:, window][:, :, window] / np.outer(cells, cells)
+
+
+def panel(picture: Image.Image, weights: np.ndarray) -> Image.Image:
+    """The picture, bright where the model looked and dim elsewhere.
+
+    The backbone saw the whole picture squeezed into a square, so the grid is stretched back over it.
+    """
+    zoom = max(1, SMALLEST // max(picture.size))
+    picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST)
+    strength = Image.fromarray((weights / weights.max()).astype(np.float32))
+    strength = strength.resize(picture.size, Image.Resampling.BICUBIC)
+    lit = np.asarray(strength).clip(0, 1)[..., None] ** 0.6
+    shade = 0.22 * np.asarray(picture) + np.array([8, 12, 28])
+    return Image.fromarray((lit * np.asarray(picture) + (1 - lit) * shade).astype(np.uint8))
+
+
+def sheet(picture: Image.Image, rows: list[list[np.ndarray]]) -> Image.Image:
+    panels = {(x, y): panel(picture, weights) for y, row in enumerate(rows) for x, weights in enumerate(row)}
+    width, height = (side + GAP for side in panels[0, 0].size)
+    whole = Image.new("RGB", (width * len(rows[0]) - GAP, height * len(rows) - GAP), "white")
+    for (x, y), drawn in panels.items():
+        whole.paste(drawn, (x * width, y * height))
+    return whole
+
+
+def save(picture: Image.Image, path: Path, source: Path) -> None:
+    if path.exists() and path.samefile(source):
+        raise VqaError(f"--attention {path} is the photograph itself. Choose another name.")
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise VqaError(f"--attention {path} must end in .png or .jpg.")
+    with replacing(path) as partial:
+        picture.save(partial, "PNG" if path.suffix.lower() == ".png" else "JPEG")
+
+
+def data_url(picture: Image.Image) -> str:
+    buffer = io.BytesIO()
+    picture.save(buffer, "JPEG", quality=85)
+    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,71 @@
+"""`vqa serve`: a local page to drop a picture on and ask."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from vqa.app import overlay, pages
+from vqa.app.predict import Model
+from vqa.data.files import AnyPath
+from vqa.data.questions import MOST_CHARACTERS
+from vqa.errors import VqaError, optional
+from vqa.trainer.evaluate import Runs
+
+MOST_UPLOAD_BYTES = 64 << 20
+LOOPBACK = ["127.0.0.1", "localhost"]
+
+
+def create_app(model: Model, trusted_hosts: list[str] | None = LOOPBACK) -> Any:
+    """A WSGI app. Checking the Host header stops other web sites from reaching it by DNS rebinding."""
+    flask = optional("flask", "serve")
+    app = flask.Flask(__name__, static_folder=None)
+    app.config.update(MAX_CONTENT_LENGTH=MOST_UPLOAD_BYTES, TRUSTED_HOSTS=trusted_hosts)
+    one_at_a_time = threading.Lock()
+
+    @app.get("/")
+    def page() -> str:
+        names = ", ".join(run.path.name for run in model.runs)
+        return pages.render(
+            "serve.html",
+            names=names,
+            run=model.runs[0],
+            most_bytes=MOST_UPLOAD_BYTES,
+            most_characters=MOST_CHARACTERS,
+        )
+
+    @app.post("/ask")
+    def ask() -> Any:
+        upload, question = flask.request.files.get("image"), flask.request.form.get("question", "")
+        if upload is None:
+            raise VqaError("Choose a picture first.")
+        data = upload.read()
+        with one_at_a_time:
+            answers, glimpses = model.ask(data, question), model.attention(data, question)
+            drawn = [overlay.data_url(overlay.panel(model.picture(data), glimpse)) for glimpse in glimpses]
+        return {"answers": [answer._asdict() for answer in answers], "attention": drawn}
+
+    app.register_error_handler(VqaError, lambda error: ({"error": str(error)}, 400))
+    return app
+
+
+def serve(
+    run: Runs,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    *,
+    weights: AnyPath | None = None,
+    device: str = "auto",
+    ready: Callable[[str], object] = print,
+) -> None:
+    """Serve until interrupted. `ready` gets the page's address."""
+    waitress = optional("waitress", "serve")
+    app = create_app(Model(run, weights, device), LOOPBACK if host in LOOPBACK else None)
+    try:
+        address = "127.0.0.1" if host in LOOPBACK else host
+        server = waitress.create_server(app, host=address, port=port, max_request_body_size=MOST_UPLOAD_BYTES)
+    except (OSError, ValueError) as error:
+        raise VqaError(
+            f"Cannot listen on {host}:{port}: {error}. Choose another --port or --host."
+        ) from error
+    ready(f"http://{host}:{getattr(server, 'effective_port', port)}/")
+    server.run()

@@ -1,0 +1,371 @@
+"""The commands: parse, call, print. Heavy libraries load only inside the call."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import vqa
+from vqa.errors import Stopped, VqaError
+
+app = typer.Typer(
+    help="Visual question answering on grid features: extract once, train again and again.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Workers = Annotated[
+    int | None, Option(help="Local Dask workers. By default, one a GPU or share of the cores.")
+]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Use a running Dask scheduler.")]
+Features = Annotated[Path | None, Option(metavar="STORE", help="By default, the run's own store.")]
+Dataset = Annotated[str | None, Option(help="The question set, if the store has several.")]
+Preset = Annotated[
+    str | None, Option("--config", metavar="PRESET|FILE", help="default, paper or a TOML file.")
+]
+Settings = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Repeatable. See: vqa config")
+]
+Epochs = Annotated[int | None, Option(help="Passes over the data, in all. By default, set by its size.")]
+Runs = Annotated[list[Path], Argument(metavar="RUN...", help="A run folder, or several as an ensemble.")]
+Split = Annotated[str, Option(help="train, val, test or test-dev.")]
+Weights = Annotated[str | None, Option(metavar="FILE", help="A local copy of the backbone's weights.")]
+Limit = Annotated[int | None, Option(help="Use only a sample of this many images, and their questions.")]
+
+
+def _print(view: str, result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result), flush=True)
+    else:
+        from vqa import display
+
+        getattr(display, view)(result)
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("vqa"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, Option(help="Where the store, run and report go.")] = Path("vqa-demo"),
+    weights: Annotated[
+        str | None, Option(metavar="FILE", help="Local ResNet-18 weights, to stay offline.")
+    ] = None,
+    limit: Limit = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Extract, train and evaluate on easy-VQA, in about a minute."""
+    _print("demo", vqa.demo(out, weights=weights, limit=limit, device=device), as_json)
+
+
+@app.command()
+def extract(
+    images: Annotated[
+        Path | None, Option(metavar="DIR", help="Searched for images and question sets.")
+    ] = None,
+    out: Annotated[Path, Option(metavar="STORE", help="The store to make or update.")] = Path("feats.zarr"),
+    questions: Annotated[Path | None, Option(help="A further question set: a file or a folder.")] = None,
+    name: Annotated[str | None, Option(help="What to call that set.")] = None,
+    backbone: Annotated[str | None, Option(help="A ResNet or any timm model.  [default: resnet152]")] = None,
+    weights: Annotated[
+        str | None, Option(metavar="HUB_NAME|FILE|random", help="By default, ImageNet weights from the Hub.")
+    ] = None,
+    size: Annotated[int | None, Option(help="The side that images are resized to.  [default: 448]")] = None,
+    grid: Annotated[int | None, Option(help="Average the grid down to N x N cells.")] = None,
+    dtype: Annotated[str | None, Option(help="uint8, float16 or float32.  [default: uint8]")] = None,
+    precision: Annotated[
+        str | None, Option(help="auto, or fp32 for no half precision.  [default: auto]")
+    ] = None,
+    device: Device = "auto",
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    limit: Limit = None,
+    as_json: Json = False,
+) -> None:
+    """Turn images into a feature store, and questions into its tables.
+
+    A rerun does only what is missing, and takes the recipe flags that are left out from the store.
+    """
+    result = vqa.extract(
+        images,
+        out,
+        questions=questions,
+        name=name,
+        backbone=backbone,
+        weights=weights,
+        size=size,
+        grid=grid,
+        dtype=dtype,
+        precision=precision,
+        device=device,
+        workers=workers,
+        scheduler=scheduler,
+        limit=limit,
+    )
+    _print("extract", result, as_json)
+    raise typer.Exit(1 if result["failed"] else 0)
+
+
+@app.command()
+def info(
+    store: Annotated[Path, Argument()] = Path("feats.zarr"),
+    verify: Annotated[
+        bool, Option("--verify", help="Read every image's features against its checksum.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show a store's recipe, counts, size and completeness."""
+    result = vqa.open_store(store).info(verify)
+    _print("info", result, as_json)
+    raise typer.Exit(1 if verify and not result["complete"] else 0)
+
+
+@app.command()
+def train(
+    features: Annotated[Path | None, Option(metavar="STORE", help="[default: feats.zarr]")] = None,
+    dataset: Dataset = None,
+    config: Preset = None,
+    settings: Settings = None,
+    epochs: Epochs = None,
+    seed: Annotated[int | None, Option(help="One seed gives one result.  [default: 0]")] = None,
+    out: Annotated[Path | None, Option(metavar="RUN", help="By default, a new folder under runs/.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run at --out, or the latest one.")] = False,
+    device: Device = "auto",
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Also write TensorBoard logs.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Train a model on a store."""
+    result = vqa.train(
+        features,
+        dataset,
+        config,
+        settings or [],
+        epochs=epochs,
+        seed=seed,
+        out=out,
+        resume=resume,
+        device=device,
+        tensorboard=tensorboard,
+    )
+    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0":
+        _print("train", result, as_json)
+
+
+@app.command("config")
+def show_config(
+    preset: Annotated[str, Argument(metavar="PRESET|FILE")] = "default",
+    settings: Settings = None,
+    as_json: Json = False,
+) -> None:
+    """Print every setting of a preset or file, as TOML."""
+    from msgspec import to_builtins
+
+    from vqa.trainer.config import load_config
+
+    _print("config", to_builtins(load_config(preset, settings or [])), as_json)
+
+
+@app.command("eval")
+def evaluate(
+    runs: Runs,
+    split: Split = "val",
+    features: Features = None,
+    dataset: Dataset = None,
+    wups: Annotated[bool | None, Option(help="Add WUPS. By default, for DAQUAR if WordNet is there.")] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Score a run's best checkpoint."""
+    _print("scores", vqa.evaluate(runs, split, features, dataset=dataset, wups=wups, device=device), as_json)
+
+
+@app.command()
+def score(
+    results: Annotated[Path, Option(help="A results file, in the evaluation server's format.")],
+    annotations: Annotated[Path, Option(help="An official annotations file.")],
+    as_json: Json = False,
+) -> None:
+    """Apply the official metric to anyone's results file."""
+    _print("scores", vqa.score(results, annotations), as_json)
+
+
+@app.command()
+def submit(
+    runs: Runs,
+    split: Split,
+    out: Annotated[Path, Option(metavar="FILE", help="The results file to write.")],
+    features: Features = None,
+    dataset: Dataset = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Write a checked results file for the evaluation server."""
+    _print("submit", vqa.submit(runs, split, out, features, dataset=dataset, device=device), as_json)
+
+
+@app.command()
+def check(
+    results: Annotated[Path, Option(help="A results file, in the evaluation server's format.")],
+    questions: Annotated[Path, Option(help="The official questions file that it answers.")],
+    as_json: Json = False,
+) -> None:
+    """Check anyone's results file before an upload."""
+    _print("check", vqa.check(results, questions), as_json)
+
+
+@app.command()
+def ablate(
+    features: Annotated[Path, Option(metavar="STORE")] = Path("feats.zarr"),
+    dataset: Dataset = None,
+    config: Preset = None,
+    settings: Settings = None,
+    epochs: Epochs = None,
+    seeds: Annotated[int, Option(metavar="COUNT", help="Runs of each model.")] = 3,
+    out: Annotated[Path, Option(metavar="DIR", help="A rerun continues what is here.")] = Path("ablation"),
+    device: Device = "auto",
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    as_json: Json = False,
+) -> None:
+    """Run the paper's two tables, over several seeds."""
+    result = vqa.ablate(
+        features,
+        dataset,
+        config,
+        settings or [],
+        epochs=epochs,
+        seeds=seeds,
+        out=out,
+        device=device,
+        workers=workers,
+        scheduler=scheduler,
+    )
+    _print("ablate", result, as_json)
+
+
+@app.command()
+def predict(
+    arguments: Annotated[list[str], Argument(metavar="RUN... IMAGE QUESTION...")],
+    attention: Annotated[Path | None, Option(metavar="FILE.png", help="Draw where the model looked.")] = None,
+    choice: Annotated[list[str] | None, Option(help="Pick among these answers. Repeatable.")] = None,
+    top: Annotated[int, Option(help="How many answers to give.")] = 5,
+    table: Annotated[Path | None, Option(help="Answer a table of image and question instead.")] = None,
+    images: Annotated[Path | None, Option(metavar="DIR", help="Where the table's images are.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE.csv", help="Where the table's answers go.")] = None,
+    weights: Weights = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Ask about a picture. Several runs answer as an ensemble."""
+    count = next((n for n, word in enumerate(arguments) if n and not os.path.isdir(word)), len(arguments))  # noqa: PTH112
+    runs, rest = arguments[:count], arguments[count:]
+    if (table and (rest or attention or choice)) or (not table and (len(rest) < 2 or images or out)):
+        raise VqaError(
+            'Write either: vqa predict RUN IMAGE "QUESTION", or: vqa predict RUN --table FILE --out FILE.csv'
+        )
+    model = vqa.load_run(runs, weights, device)
+    if table:
+        asked = model.ask_table(table, images, out, top)
+    else:
+        image, *questions = rest
+        answered = model.ask_many(image, questions, [choice] * len(questions), top)
+        asked = [
+            {"image": image, "question": question, "answers": [answer._asdict() for answer in answers]}
+            for question, answers in zip(questions, answered, strict=True)
+        ]
+        if attention:
+            from vqa.app.overlay import save
+
+            save(model.draw(image, *questions), attention, Path(image))
+    files = {"out": out and str(out), "attention": attention and str(attention)}
+    _print("predict", {"answers": asked[0]["answers"], "questions": asked, **files}, as_json)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], Argument(metavar="RUN...")],
+    out: Annotated[Path, Option(metavar="FILE.html")] = Path("report.html"),
+    split: Split = "val",
+    features: Features = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Compare runs on one self-contained page."""
+    _print("report", vqa.report(runs, out, split=split, features=features, device=device), as_json)
+
+
+@app.command()
+def serve(
+    runs: Runs,
+    host: Annotated[str, Option(help="Anything but loopback lets others on the network in.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    weights: Weights = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Open a local page to ask on."""
+
+    def ready(url: str) -> None:
+        print(json.dumps({"url": url}) if as_json else f"Open {url} (Ctrl-C stops the server)", flush=True)
+
+    vqa.serve(runs, host, port, weights=weights, device=device, ready=ready)
+
+
+@app.command()
+def download(
+    dataset: Annotated[str, Argument(metavar="vqa1|vqa2")],
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    split: Annotated[list[str] | None, Option(help="train, val or test. Repeatable; all by default.")] = None,
+    images: Annotated[bool, Option(help="Fetch the COCO photographs too.")] = True,
+    mirror: Annotated[
+        str | None, Option(metavar="URL", help="A server with the same archives in one folder.")
+    ] = None,
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask before starting.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Fetch the official VQA data. It resumes if broken off."""
+    confirm = (
+        None if yes or not sys.stdin.isatty() else lambda: typer.confirm("Download?", abort=True, err=True)
+    )
+    result = vqa.download(
+        dataset, folder, split or ("train", "val", "test"), images=images, mirror=mirror, confirm=confirm
+    )
+    _print("download", result, as_json)
+
+
+def main() -> None:
+    """The one place where errors are printed."""
+    try:
+        app(prog_name="vqa")
+    except (VqaError, OSError, MemoryError) as error:
+        from vqa.progress import say
+
+        message = str(error) or "Out of memory. Use fewer --workers, or a smaller --set batch_size."
+        if isinstance(error, OSError) and error.strerror:
+            message = f"{error.filename or 'The system says'}: {error.strerror}. Fix that and run the command again."
+        say(message if isinstance(error, Stopped) else f"Error: {message}", "red")
+        if "--json" in sys.argv:
+            print(json.dumps({"error": message}))
+        sys.exit(128 + error.signal if isinstance(error, Stopped) else 1)

@@ -1,0 +1,1 @@
+"""What both stages share: the store, question tables, data set readers and the metric."""

@@ -1,0 +1,104 @@
+"""The official VQA accuracy (Eq. 2 is its short form), and its kin for data with one answer."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
+from statistics import fmean
+from typing import Any
+
+_MARKS = ';/[]"{}()=+\\_-><@`,?!'
+_NUMBERS = "zero one two three four five six seven eight nine ten"
+_CONTRACTIONS = """
+'ow's'at 'twas ain't aren't can't could've couldn't couldn't've didn't doesn't don't hadn't hadn't've hasn't
+haven't he'd he'd've he's how'd how'll how's isn't it'd it'd've it'll ma'am might've mightn't mightn't've
+must've mustn't needn't not've o'clock oughtn't shan't she'd've should've shouldn't shouldn't've
+somebody'd've somebody'll somebody's someone'd someone'd've someone'll someone's something'd something'd've
+something'll that's there'd there'd've there're there's they'd they'd've they'll they're they've wasn't
+we'd've we've weren't what'll what're what's what've when's where'd where's where've who'd who'd've who'll
+who's who've why'll why're why's won't would've wouldn't wouldn't've y'all y'all'd've y'all'll you'd
+you'd've you'll you're you've
+"""
+_REWRITES = {
+    **{w[:i] + w[i + 1 :]: w for w in _CONTRACTIONS.split() for i, letter in enumerate(w) if letter == "'"},
+    **{word: str(digit) for digit, word in enumerate(_NUMBERS.split())},
+    "none": "0",
+    "somebody'd": "somebodyd",  # backwards in the official evaluator too
+}
+
+
+@lru_cache(1 << 18)
+def _tidy(text: str) -> str:
+    return text.replace("\n", " ").replace("\t", " ").strip()
+
+
+@lru_cache(1 << 18)
+def normalise(text: str) -> str:
+    """The official evaluator's treatment of punctuation, numbers, articles and contractions."""
+    text = _tidy(text)
+    grouped_digits = re.search(r"\d,\d", text)
+    marks = {
+        ord(mark): "" if grouped_digits or f"{mark} " in text or f" {mark}" in text else " "
+        for mark in _MARKS
+        if mark in text
+    }
+    words = re.sub(r"\.(?!\d)", "", text.translate(marks)).lower().split()
+    return " ".join(_REWRITES.get(word, word) for word in words if word not in ("a", "an", "the"))
+
+
+@cache
+def credit(matches: int, references: int) -> float:
+    """min(matches / 3, 1), averaged over leaving out each reference in turn."""
+    if references == 1:
+        return float(matches)
+    return (matches * min((matches - 1) / 3, 1) + (references - matches) * min(matches / 3, 1)) / references
+
+
+def members(answer: str) -> list[str]:
+    """The items of a DAQUAR answer."""
+    return sorted({item.strip().lower() for item in answer.split(",")} - {""})
+
+
+def accuracy(prediction: str, references: Sequence[str], metric: str = "vqa") -> float:
+    """One question's score, from 0 to 1."""
+    if metric == "set":
+        return float(members(prediction) == members(references[0]))
+    prediction, given = _tidy(prediction), list(map(_tidy, references))
+    if len(given) == 1 and not normalise(given[0]):
+        return float(prediction.lower() == given[0].lower())  # such as "A" or "+", which would match "the"
+    if len(given) == 1 or len(set(given)) > 1:
+        prediction, given = normalise(prediction), list(map(normalise, given))
+    return credit(given.count(prediction), len(given))
+
+
+def commonest(references: Sequence[str]) -> str:
+    return references[0] if len(references) == 1 else Counter(references).most_common(1)[0][0]
+
+
+def in_top(best: Sequence[str], references: Sequence[str], metric: str = "vqa") -> bool:
+    """The paper's top-5: is the commonest reference among the `best` answers?"""
+    wanted = [commonest(references)]
+    return wanted[0] in best or any(accuracy(answer, wanted, metric) for answer in best)
+
+
+def percent(scores: Iterable[float]) -> float:
+    return round(100 * fmean(scores), 2)
+
+
+def group(scores: Iterable[float], kinds: Iterable[str | None]) -> dict[str, list[float]]:
+    groups = defaultdict(list)
+    for score, kind in zip(scores, kinds, strict=True):
+        if kind is not None:
+            groups[kind].append(score)
+    return dict(sorted(groups.items()))
+
+
+def summarise(
+    scores: Sequence[float], answer_types: Iterable[str | None], question_types: Iterable[str | None]
+) -> dict[str, Any]:
+    return {
+        "questions": len(scores),
+        "accuracy": percent(scores),
+        "per_answer_type": {kind: percent(s) for kind, s in group(scores, answer_types).items()},
+        "per_question_type": {kind: percent(s) for kind, s in group(scores, question_types).items()},
+    }

@@ -1,0 +1,48 @@
+"""DAQUAR: lines alternate question and answer, and the question names its image."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from vqa.data.files import read_text
+from vqa.data.questions import Question
+from vqa.data.readers.source import Source, by_key
+from vqa.errors import VqaError
+
+_NAME = re.compile(r"qa\.(894|37)\.raw\.(train|test)\.txt")
+_IMAGE = re.compile(r"e?image(\d+)", re.IGNORECASE)
+_USUAL_ENDING = re.compile(r"\s+in\s+(?:the|this)\s+e?image\d+\s*(?=\??$)", re.IGNORECASE)
+
+
+def _role(path: Path) -> tuple[str, str] | None:
+    match = _NAME.fullmatch(path.name.lower())
+    return (match[1], match[2]) if match else None
+
+
+def recognise(files: Sequence[Path]) -> Iterator[Source]:
+    found = by_key(files, _role)
+    for name, classes in [("daquar", "894"), ("daquar-37", "37")]:
+        splits = {split: found[classes, split] for split in ("train", "test") if (classes, split) in found}
+        if splits:
+            yield Source(name, list(splits.values()), partial(_read, splits), metric="set")
+
+
+def _read(splits: dict[str, Path]) -> Iterator[Question]:
+    ids = count()
+    for split, path in splits.items():
+        lines = ((n, text.strip()) for n, text in enumerate(read_text(path).split("\n"), 1) if text.strip())
+        for number, question in lines:
+            image = _IMAGE.search(question)
+            if not image:
+                raise VqaError(
+                    f"{path}, line {number}: expected a question that names an image, like image3."
+                )
+            answer = next(lines, (0, ""))[1]
+            if not answer or _IMAGE.search(answer):
+                raise VqaError(
+                    f"{path}, line {number}: this question has no answer on the next line. Add it."
+                )
+            text = _IMAGE.sub("image", _USUAL_ENDING.sub("", question))
+            yield Question(next(ids), f"image{image[1]}", text, [answer], split)

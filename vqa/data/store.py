@@ -1,0 +1,235 @@
+"""Reading a feature store. Chunk files are memory-mapped, and each row is checked on first use."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from vqa.data import layout
+from vqa.data.files import AnyPath, map_table, read_json
+from vqa.data.images import DONE, FAILED, PENDING, REMOVED, SKIPPED, Image, read_images
+from vqa.data.layout import CHUNK_ROWS
+from vqa.data.recipe import Recipe
+from vqa.errors import VqaError, some
+from vqa.progress import bar
+
+MOST_MAPPED_CHUNKS = 16_000  # three maps each, under Linux's default limit of 65,530
+WHY_ABSENT = {
+    PENDING: "not extracted yet",
+    FAILED: "unreadable",
+    SKIPPED: "past --limit",
+    REMOVED: "removed from its folder",
+}
+
+
+class DamagedChunk(VqaError):
+    pass
+
+
+def read_recipe(path: Path) -> Recipe:
+    if not (path / "zarr.json").is_file():
+        raise VqaError(f"{path} is not a feature store. Make one with: vqa extract --images DIR")
+    try:
+        attributes = read_json(path / "zarr.json")["attributes"]
+        if attributes["format_version"] > layout.FORMAT_VERSION:
+            raise VqaError(f"{path} has store format {attributes['format_version']}. Upgrade vqa to open it.")
+        return msgspec.convert(attributes["recipe"], Recipe)
+    except (KeyError, TypeError, msgspec.ValidationError) as error:
+        raise VqaError(f"{path} is a Zarr store, but not one that vqa wrote ({error}).") from error
+
+
+def dequantise(values: np.ndarray, *scale_and_offset: np.ndarray, out: np.ndarray) -> None:
+    """One image's stored row as float32."""
+    out[...] = values
+    if scale_and_offset:
+        out *= scale_and_offset[0]
+        out += scale_and_offset[1]
+
+
+class Store:
+    """A store as it was when opened. It may grow meanwhile; open it again to see the new images."""
+
+    def __init__(self, path: AnyPath) -> None:
+        self.path = Path(path).absolute()
+        self.recipe = read_recipe(self.path)
+        self._arrays = layout.arrays(self.recipe)
+        for array in self._arrays:
+            self._require_mappable(array)
+        self.images = read_images(self.path)
+        self._done = {image.name: image for image in self.images if image.state == DONE}
+        self._maps: dict[int, list[np.ndarray]] = {}
+        self._checked: set[int] = set()
+
+    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
+        return Store, (self.path,)  # pickling a map would copy it
+
+    def _require_mappable(self, array: layout.Array) -> None:
+        metadata = read_json(self.path / array.name / "zarr.json")
+        chunks = metadata["chunk_grid"]["configuration"]["chunk_shape"]
+        if [c["name"] for c in metadata["codecs"]] != ["bytes"] or chunks != [CHUNK_ROWS, *array.row_shape]:
+            raise VqaError(f"{self.path / array.name} was compressed or rechunked. Use the original store.")
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The images that have features, as paths relative to the image folder."""
+        return list(self._done)
+
+    @property
+    def datasets(self) -> list[str]:
+        return sorted(file.stem for file in (self.path / layout.QUESTIONS).glob("*.arrow"))
+
+    @cached_property
+    def states(self) -> Counter[str]:
+        return Counter(image.state for image in self.images)
+
+    def questions(self, dataset: str | None = None) -> pa.Table:
+        """A question set, less the questions about images that `--limit` left out."""
+        table = map_table(self.path / layout.QUESTIONS / f"{self.choose(dataset)}.arrow")
+        if self.states[SKIPPED]:
+            skipped = pa.array([image.name for image in self.images if image.state == SKIPPED])
+            table = table.filter(pc.invert(pc.is_in(table["image"], skipped)))
+        return table
+
+    def choose(self, dataset: str | None) -> str:
+        known = self.datasets
+        if not known:
+            raise VqaError(
+                f"{self.path} has no questions. Add some: vqa extract --questions PATH --out STORE"
+            )
+        if dataset is None and len(known) == 1:
+            return known[0]
+        if dataset not in known:
+            problem = "several question sets" if dataset is None else f"no question set {dataset!r}"
+            raise VqaError(f"{self.path} has {problem}. Pass --dataset with one of: {', '.join(known)}.")
+        return dataset
+
+    def find(self, names: Sequence[str]) -> list[Image]:
+        """The table lines of `names`, or an error that names those without features."""
+        absent = [name for name in dict.fromkeys(names) if name not in self._done]
+        if absent:
+            states = {image.name: image.state for image in reversed(self.images)}
+            listed = [f"{name} ({WHY_ABSENT.get(states.get(name, ''), 'not found')})" for name in absent]
+            unfinished = " The store is incomplete." if self.states[PENDING] else ""
+            raise VqaError(
+                f"{self.path} has no features for {len(absent):,} of the images needed: {some(listed)}."
+                f"{unfinished} Put the images in place and run `vqa extract --images DIR` again."
+            )
+        return [self._done[name] for name in names]
+
+    def read(self, names: Sequence[str]) -> np.ndarray:
+        """float32 features, `n x h x w x c`."""
+        images = self.find([names] if isinstance(names, str) else names)
+        features = np.empty((len(images), *self.recipe.shape), np.float32)
+        for out, image in zip(features, images, strict=True):
+            dequantise(*self.row(image), out=out)
+        return features
+
+    def row(self, image: Image) -> list[np.ndarray]:
+        """An image's stored values (then its scale and offset, with uint8), as views of the files."""
+        assert image.row is not None
+        chunk, slot = divmod(image.row, CHUNK_ROWS)
+        parts = [array[slot] for array in self._maps.get(chunk) or self._map(chunk)]
+        if image.row not in self._checked:
+            if layout.checksum(parts) != image.checksum:
+                raise self._damage(chunk, f"is corrupted: {image.name} fails its checksum")
+            self._checked.add(image.row)
+        return parts
+
+    def _map(self, chunk: int) -> list[np.ndarray]:
+        self.require_whole([chunk])
+        mapped = []
+        for array in self._arrays:
+            # Unlike np.memmap, this map outlives its descriptor, so `ulimit -n` does not matter.
+            with pa.memory_map(str(array.chunk_file(self.path, chunk))) as file:
+                values = np.frombuffer(file.read_buffer(), array.dtype)
+            mapped.append(values.reshape(CHUNK_ROWS, *array.row_shape))
+        if len(self._maps) >= MOST_MAPPED_CHUNKS:
+            self._maps.clear()
+        self._maps[chunk] = mapped
+        return mapped
+
+    def require_whole(self, chunks: Iterable[int]) -> None:
+        """Check that these chunks' files exist at full size, without reading them."""
+        for chunk in chunks:
+            for array in self._arrays:
+                try:
+                    size = array.chunk_file(self.path, chunk).stat().st_size
+                except FileNotFoundError:
+                    raise self._damage(chunk, f"of {array.name} is missing") from None
+                if size != CHUNK_ROWS * array.row_bytes:
+                    raise self._damage(chunk, f"of {array.name} is truncated")
+
+    def _damage(self, chunk: int, problem: str) -> DamagedChunk:
+        with suppress(OSError):  # a note for the next extraction, unless the store is read-only
+            (self.path / layout.DAMAGED).mkdir(exist_ok=True)
+            (self.path / layout.DAMAGED / str(chunk)).touch()
+        return DamagedChunk(
+            f"{self.path}: chunk {chunk} {problem}. Run `vqa extract --images DIR` to repair it."
+        )
+
+    @cached_property
+    def chunks(self) -> dict[int, list[Image]]:
+        """The images of each finished chunk."""
+        found: dict[int, list[Image]] = {}
+        for image in self.images:
+            if image.row is not None and image.state != PENDING:
+                found.setdefault(image.row // CHUNK_ROWS, []).append(image)
+        return found
+
+    def is_sound(self, chunk: int, read: bool) -> bool:
+        """Whether a chunk's files are whole and, with `read`, match their checksums."""
+        try:
+            self.require_whole([chunk])
+            for image in self.chunks[chunk] if read else []:
+                self._checked.discard(image.row or 0)
+                self.row(image)
+        except DamagedChunk:
+            return False
+        finally:
+            self._maps.pop(chunk, None)
+        return True
+
+    def info(self, verify: bool = False) -> dict[str, Any]:
+        """Recipe, counts, size and completeness. `verify` reads every row against its checksum."""
+        damaged = []
+        with bar("Verifying", len(self.chunks), "chunks") as advance, ThreadPoolExecutor(4) as pool:
+            sound = (pool.map if verify else map)(lambda chunk: self.is_sound(chunk, verify), self.chunks)
+            for chunk, good in zip(self.chunks, sound, strict=True):
+                damaged += [] if good else [chunk]
+                advance(1)
+        datasets = {}
+        for name in self.datasets:
+            table = self.questions(name)
+            absent = pc.invert(pc.is_in(table["image"], pa.array(self.names, pa.string())))
+            datasets[name] = {
+                "splits": {c["values"]: c["counts"] for c in pc.value_counts(table["split"]).to_pylist()},
+                "without_features": pc.sum(absent).as_py() or 0,
+            }
+        return {
+            "store": str(self.path),
+            "format_version": json.loads((self.path / "zarr.json").read_bytes())["attributes"][
+                "format_version"
+            ],
+            "recipe": msgspec.to_builtins(self.recipe),
+            "images": self.states[DONE],
+            **{state: self.states[state] for state in (PENDING, SKIPPED, REMOVED)},
+            "failed": [image.name for image in self.images if image.state == FAILED],
+            "bytes": len(self.chunks) * CHUNK_ROWS * sum(array.row_bytes for array in self._arrays),
+            "complete": not damaged and not self.states[PENDING] and (self.path / layout.IMAGES).exists(),
+            "verified": verify,
+            "damaged_chunks": sorted(damaged),
+            "datasets": datasets,
+        }
+
+
+def open_store(path: AnyPath) -> Store:
+    return Store(path)

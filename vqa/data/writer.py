@@ -1,0 +1,122 @@
+"""Changing a store. Only the holder of its lock touches metadata; workers write chunk files alone.
+
+The plan, with a row for every image, is saved before any work. Each durable chunk adds a line to a
+journal, which is folded into the images table at the end. So a kill costs only the chunks in flight,
+and a rerun puts every image in the row that it would have had.
+"""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from vqa.data import layout
+from vqa.data.files import exclusive, replacing, sync, write_table
+from vqa.data.images import Image, Outcome, to_table
+from vqa.data.recipe import Recipe
+from vqa.data.store import Store
+from vqa.errors import VqaError
+
+
+def exists(path: Path) -> bool:
+    return (path / "zarr.json").exists()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Hold a store's lock. A new store's folder goes again if nothing gets written to it."""
+    new = not path.exists()
+    if (
+        not new
+        and not exists(path)
+        and not (path / layout.LOCK).exists()
+        and (path.is_file() or any(path.iterdir()))
+    ):
+        raise VqaError(f"{path} exists and is not a feature store. Choose another --out.")
+    (path / layout.TABLES).mkdir(parents=True, exist_ok=True)
+    with exclusive(path / layout.LOCK, path):
+        try:
+            yield
+        finally:
+            if new and not exists(path):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def damaged_chunks(store: Store) -> set[int]:
+    """Chunks to write again. Only those that a reader reported, or that changed on disk, are read."""
+    if not store.chunks:
+        return set()
+    reported = {file.name for file in (store.path / layout.DAMAGED).glob("*")}
+    saved = (store.path / layout.IMAGES).stat().st_mtime_ns
+    arrays = layout.arrays(store.recipe)
+
+    def looks_untouched(chunk: int) -> bool:
+        try:
+            files = [array.chunk_file(store.path, chunk).stat() for array in arrays]
+        except FileNotFoundError:
+            return False
+        return all(
+            file.st_mtime_ns <= saved and file.st_size == layout.CHUNK_ROWS * array.row_bytes
+            for file, array in zip(files, arrays, strict=True)
+        )
+
+    suspects = [chunk for chunk in store.chunks if str(chunk) in reported or not looks_untouched(chunk)]
+    return {chunk for chunk in suspects if not store.is_sound(chunk, read=True)}
+
+
+def save_images(path: Path, recipe: Recipe, images: list[Image]) -> None:
+    """Size the arrays for `images` and make them the table."""
+    _write_metadata(path, recipe, 1 + max((i.row for i in images if i.row is not None), default=-1))
+    write_table(path / layout.IMAGES, to_table(images))
+    (path / layout.JOURNAL).unlink(missing_ok=True)
+    shutil.rmtree(path / layout.DAMAGED, ignore_errors=True)
+    sync(path / layout.TABLES)
+
+
+def _write_metadata(path: Path, recipe: Recipe, rows: int) -> None:
+    import zarr
+
+    # Zarr composes the documents in memory, because its own writes are not durable.
+    documents: dict[str, Any] = {}
+    attributes = {"format_version": layout.FORMAT_VERSION, "recipe": msgspec.to_builtins(recipe)}
+    group = zarr.create_group(documents, attributes=attributes)
+    group.create_group(str(layout.TABLES))
+    for array in layout.arrays(recipe):
+        group.create_array(
+            array.name,
+            shape=(rows, *array.row_shape),
+            chunks=(layout.CHUNK_ROWS, *array.row_shape),
+            dtype=array.dtype,
+            compressors=None,
+            dimension_names=array.dimensions,
+        )
+    for key in sorted(documents, key=len, reverse=True):  # the root last: it makes the folder a store
+        with replacing(path / key, path / layout.TABLES) as partial:
+            partial.write_bytes(documents[key].to_bytes())
+
+
+def record(path: Path, outcomes: list[Outcome]) -> None:
+    """Mark a chunk done, once its files are durable."""
+    with (path / layout.JOURNAL).open("ab") as journal:
+        journal.write(msgspec.json.encode(outcomes) + b"\n")
+        journal.flush()
+        os.fsync(journal.fileno())
+
+
+def save_questions(path: Path, name: str, table: pa.Table) -> None:
+    write_table(path / layout.QUESTIONS / f"{name}.arrow", table)
+
+
+def require_room(path: Path, recipe: Recipe, images: int) -> None:
+    needed = images * sum(array.row_bytes for array in layout.arrays(recipe))
+    free = shutil.disk_usage(path).free
+    if needed > free:
+        raise VqaError(
+            f"{images:,} images need {needed / 1e6:,.0f} MB in {path}, and {free / 1e6:,.0f} MB are free. "
+            "Free some space, or choose another --out, a smaller --grid or a --limit."
+        )

@@ -1,0 +1,51 @@
+"""The exceptions that a user can cause, and helpers to word them."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from itertools import islice
+from types import ModuleType
+
+
+class VqaError(Exception):
+    """Bad input or a bad situation. The message says what, where, and what to do."""
+
+
+class Stopped(VqaError):
+    """Work was saved and ended because of a signal."""
+
+    def __init__(self, message: str, signal: int = 0) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
+def some(items: Collection[object], most: int = 5) -> str:
+    """The first few of `items`, and how many more there are."""
+    shown = ", ".join(str(item) for item in islice(items, most))
+    return shown if len(items) <= most else f"{shown} and {len(items) - most:,} more"
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    close = get_close_matches(word.lower(), list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def one_of(value: object, known: Collection[str], what: str) -> None:
+    if value not in known:
+        raise VqaError(f"{what} cannot be {value!r}. Choose from: {', '.join(known)}.")
+
+
+def at_least_one(**counts: int | None) -> None:
+    for flag, count in counts.items():
+        if count is not None and count < 1:
+            raise VqaError(f"--{flag} must be at least 1, not {count}.")
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    """Import a module that comes with one of the package's extras."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise VqaError(
+            f"This needs {module}, which is optional. In the vqa checkout, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,75 @@
+"""What this machine has. Importing this module does not import torch."""
+
+import ctypes
+import os
+import platform
+import re
+from typing import TYPE_CHECKING
+
+from vqa.errors import VqaError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def gpus(device: str) -> list[int]:
+    """The CUDA devices that `--device` asks for; none means the CPU."""
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        raise VqaError(f"--device cannot be {device!r}. Choose from: auto, cpu, cuda, cuda:N.")
+    found = [] if device == "cpu" else list(range(_gpu_count()))
+    if ":" in device:
+        found = [index for index in found if index == int(device.partition(":")[2])]
+    if device.startswith("cuda") and not found:
+        raise VqaError(f"--device {device}: PyTorch sees no such GPU here. Use --device cpu.")
+    return found
+
+
+def _gpu_count() -> int:
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return 0  # no driver, which spares a coordinator the import of torch
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def pick_device(device: str, position: int = 0) -> "torch.device":
+    """The device for the process at `position` among those on this machine."""
+    import torch
+
+    found = gpus(device)
+    if not found:
+        return torch.device("cpu")
+    torch.cuda.set_device(found[position % len(found)])
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def has_bf16(device: "torch.device") -> bool:
+    """Whether bfloat16 runs in hardware. Where it is emulated, it is slower than fp32."""
+    import torch
+
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    has = torch.cpu.get_capabilities()
+    return has_onednn() and bool(has.get("avx512_bf16") or has.get("amx_bf16"))
+
+
+def has_onednn() -> bool:
+    import torch
+
+    return torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default each big tensor is mapped and faulted in afresh,
+    which costs more than most arithmetic on it."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_threshold, 1 << 30)
+        libc.mallopt(trim_threshold, 1 << 30)

@@ -1,0 +1,118 @@
+"""The tuned ResNet: BatchNorm folded, channels last, ReLU and the residual add fused into the convolutions."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vqa.errors import VqaError, some
+from vqa.hardware import has_onednn
+from vqa.pipeline.architectures import RESNETS, STEM, Conv
+
+_NORM = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}
+
+
+def random_weights(backbone: str) -> dict[str, Tensor]:
+    """One fixed draw, scaled so that activations stay near 1 at any depth, as trained ones do."""
+    net = RESNETS[backbone]
+    bits = np.random.PCG64(0)  # its raw stream is the same in every NumPy release
+    branch_ends = {block.path[-1].name for block in net.blocks()}
+    state = {}
+    for conv in net.convs():
+        draw = torch.from_numpy(bits.random_raw(math.prod(conv.shape) // 4).view(np.int16))
+        state[f"{conv.name}.weight"] = draw.view(conv.shape) * (
+            math.sqrt(6 / math.prod(conv.shape[1:])) / 2**15
+        )
+        state |= {f"{conv.norm}.{key}": torch.full((conv.outputs,), value) for key, value in _NORM.items()}
+        if conv.name in branch_ends:
+            state[f"{conv.norm}.weight"] /= math.sqrt(2 * len(branch_ends))
+    return state
+
+
+def require_fit(backbone: str, state: Mapping[str, Tensor], source: str) -> None:
+    expected: dict[str, tuple[int, ...]] = {}
+    for conv in RESNETS[backbone].convs():
+        expected |= {
+            f"{conv.name}.weight": conv.shape,
+            **{f"{conv.norm}.{k}": (conv.outputs,) for k in _NORM},
+        }
+    wrong = [key for key, shape in expected.items() if getattr(state.get(key), "shape", None) != shape]
+    wrong += [k for k in state if k.startswith("layer") and k not in expected and "num_batches" not in k]
+    if wrong:
+        raise VqaError(f"{source} are not {backbone} weights: see {some(wrong, 3)}. Pass their --backbone.")
+
+
+class FoldedConv:
+    """relu(norm(conv(x)) + residual) as one call. Exact: at inference, BatchNorm is affine."""
+
+    def __init__(
+        self, conv: Conv, state: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        gain, shift, mean, variance = (state[f"{conv.norm}.{key}"].float() for key in _NORM)
+        gain = gain * (variance + 1e-5).rsqrt()
+        weight = state[f"{conv.name}.weight"].float() * gain[:, None, None, None]
+        self.weight = weight.to(device, dtype, memory_format=torch.channels_last)
+        self.bias = (shift - mean * gain).to(device, dtype)
+        self.stride, self.padding, self.groups = [conv.stride] * 2, [conv.kernel // 2] * 2, conv.groups
+        self.kernel = self._plain
+        if device.type == "cpu" and has_onednn():
+            self.kernel = self._onednn
+        elif device.type == "cuda" and conv is not STEM:  # cuDNN's fused 7x7 is slower than its plain one
+            self.kernel = self._cudnn
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None, relu: bool = True) -> Tensor:
+        """May write its result over `residual`."""
+        return self.kernel(x, residual, relu)
+
+    def _plain(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+        x = F.conv2d(x, self.weight, self.bias, self.stride, self.padding, 1, self.groups)
+        x = x if residual is None else x.add_(residual)
+        return x.relu_() if relu else x
+
+    def _cudnn(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+        geometry = self.stride, self.padding, [1, 1], self.groups
+        if not relu:
+            return self._plain(x, residual, relu)
+        if residual is None:
+            return torch.cudnn_convolution_relu(x, self.weight, self.bias, *geometry)
+        return torch.cudnn_convolution_add_relu(x, self.weight, residual, 1.0, self.bias, *geometry)
+
+    def _onednn(self, x: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+        ops, geometry = torch.ops.mkldnn, (self.padding, self.stride, [1, 1], self.groups)
+        if not self.weight.is_mkldnn:  # packed once, for the first shape seen
+            self.weight = ops._reorder_convolution_weight(self.weight, *geometry, list(x.shape))
+        if residual is None:
+            return ops._convolution_pointwise(
+                x, self.weight, self.bias, *geometry, "relu" if relu else "none", [], ""
+            )
+        return ops._convolution_pointwise_.binary(
+            residual, x, self.weight, self.bias, *geometry, "add", None, "relu", [], ""
+        )
+
+
+class FusedResNet:
+    """Normalised pixels `n x 3 x size x size` to the last convolution's output."""
+
+    def __init__(
+        self, backbone: str, state: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+    ) -> None:
+        # bfloat16 has too few digits for the stem and first block, whose filters cancel large inputs.
+        early = torch.float32 if dtype == torch.bfloat16 else dtype
+        self.stem = FoldedConv(STEM, state, device, early)
+        self.blocks = []
+        for index, block in enumerate(RESNETS[backbone].blocks()):
+            kind = dtype if index else early
+            path = [FoldedConv(conv, state, device, kind) for conv in block.path]
+            self.blocks.append((path, block.shortcut and FoldedConv(block.shortcut, state, device, kind)))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = F.max_pool2d(self.stem(x.to(self.stem.bias.dtype)), 3, 2, 1)
+        for path, shortcut in self.blocks:
+            inner = x = x.to(path[0].bias.dtype)
+            for conv in path[:-1]:
+                inner = conv(inner)
+            x = path[-1](inner, shortcut(x, relu=False) if shortcut else x)
+        return x

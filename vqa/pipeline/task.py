@@ -1,0 +1,87 @@
+"""What a Dask worker does with one chunk: read, decode, encode, write."""
+
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from vqa.cluster import unseen, worker_threads
+from vqa.data import layout
+from vqa.data.images import Outcome
+from vqa.data.recipe import Recipe
+from vqa.errors import VqaError
+from vqa.hardware import pick_device
+from vqa.pipeline import weights
+from vqa.pipeline.decode import decode, read_image_file
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from vqa.pipeline.encoder import Encoder
+
+NOT_FOUND = "there is no such file"
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Job:
+    store: Path
+    recipe: Recipe
+    weights_file: Path | None  # where the coordinator has them
+    device: str
+
+
+@lru_cache(1)
+def _tools(job: Job, threads: int) -> tuple["Encoder", ThreadPoolExecutor]:
+    """Built on first use, so that workers that restart or join late need no set-up."""
+    import torch
+
+    from vqa.pipeline.encoder import Encoder
+
+    shared = job.weights_file and job.weights_file.is_file()
+    file = weights.locate_for(job.recipe, str(job.weights_file) if shared else None)
+    device = pick_device(job.device)
+    encoder = Encoder(job.recipe, file, device, threads if device.type == "cpu" else 1)
+    return encoder, ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
+
+
+def release() -> None:
+    """Free the backbone on a worker that outlives the extraction."""
+    _tools.cache_clear()
+
+
+def extract_chunk(job: Job, chunk: int, paths: dict[int, str]) -> tuple[str, list[Outcome]]:
+    """Write the images at `paths` into their rows. Returns this host's name and what became of each."""
+    if not (job.store / layout.IMAGES).exists():
+        raise unseen(job.store)
+    with _loading:
+        encoder, decoders = _tools(job, worker_threads())
+    from vqa.pipeline.encoder import NOT_FINITE, resize
+
+    def load(row: int) -> tuple[Outcome, "Tensor | None"]:
+        try:
+            data = read_image_file(Path(paths[row]))
+            return Outcome(row, xxhash.xxh3_64_intdigest(data)), resize(decode(data), job.recipe.size)
+        except FileNotFoundError:
+            return Outcome(row, failure=NOT_FOUND), None
+        except (OSError, VqaError, MemoryError) as error:
+            return Outcome(row, failure=str(error) or "there is too little memory to decode it"), None
+
+    loaded = list(decoders.map(load, paths))
+    readable = [(outcome, pixels) for outcome, pixels in loaded if pixels is not None]
+    rows = {}
+    for (outcome, _), parts in zip(
+        readable, encoder([p for _, p in readable]) if readable else [], strict=True
+    ):
+        if parts is None:
+            outcome.failure = NOT_FINITE
+        else:
+            rows[outcome.row], outcome.checksum = parts, layout.checksum(parts)
+    if rows:
+        layout.write_chunk(job.store, job.recipe, chunk, rows)
+    return socket.gethostname(), [outcome for outcome, _ in loaded]

@@ -1,0 +1,1 @@
+"""Stage two: config, batches, the model, the loop, runs and evaluation."""

@@ -1,0 +1,96 @@
+"""Saving and restoring the state of training."""
+
+import json
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from torch import Tensor, nn
+
+from vqa.data.files import write_text
+from vqa.trainer import run
+from vqa.trainer.optimiser import Adam
+
+MOST_TIME_SAVING = 0.05
+
+
+class Progress(msgspec.Struct):
+    """With the weights and Adam's moments, all that a resumed run needs: the order of batches and every
+    random draw follow from the seed and the step."""
+
+    step: int = 0
+    history: list[dict[str, Any]] = []
+    # Of the epoch under way:
+    loss: float = 0.0
+    seconds: float = 0.0
+    waited: float = 0.0
+
+    @property
+    def best(self) -> dict[str, Any]:
+        return max(self.history, key=lambda record: record["accuracy"])
+
+
+def _snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+
+
+class Checkpoints:
+    """Writes in a thread, from copies. The file to resume from goes last, so the others are never behind it."""
+
+    def __init__(self, folder: Path, network: nn.Module, optimiser: Adam, writes: bool) -> None:
+        self.folder, self.network, self.optimiser, self.writes = folder, network, optimiser, writes
+        self._best: dict[str, Tensor] | None = None
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+        self._saved_at, self._cost = time.monotonic(), 0.0
+
+    def restore(self) -> Progress:
+        if not (self.folder / run.RESUME).exists():
+            return Progress()
+        tensors, note = run.load_tensors(self.folder / run.RESUME)
+        for name, tensor in (self.network.state_dict() | self.optimiser.state).items():
+            tensor.copy_(tensors[name])
+        return msgspec.convert(note, Progress)
+
+    def keep_as_best(self) -> None:
+        self._best = _snapshot(self.network.state_dict()) if self.writes else None
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._saved_at
+
+    @property
+    def affordable(self) -> bool:
+        """Whether saving now keeps to a small share of the time. On short epochs, not every one is saved."""
+        return (self._writing is None or self._writing.done()) and self.age * MOST_TIME_SAVING >= self._cost
+
+    def save(self, progress: Progress | None, resumable: bool = True) -> None:
+        """The best weights so far and, with `progress`, the present ones."""
+        self.wait()
+        self._saved_at = time.monotonic()
+        if not self.writes:
+            return
+        files: list[tuple[str, dict[str, Tensor], object]] = (
+            [(run.BEST, self._best, None)] if self._best else []
+        )
+        if progress and resumable:
+            weights = _snapshot(self.network.state_dict())
+            state = weights | _snapshot(self.optimiser.state)
+            files += [(run.LAST, weights, None), (run.RESUME, state, msgspec.to_builtins(progress))]
+        self._best, self._writing = None, self._thread.submit(self._write, files)
+
+    def _write(self, files: list[tuple[str, dict[str, Tensor], object]]) -> None:
+        for name, tensors, note in files:
+            run.save_tensors(self.folder / name, tensors, note)
+        self._cost = time.monotonic() - self._saved_at
+
+    def log(self, progress: Progress) -> None:
+        if self.writes:
+            write_text(self.folder / run.METRICS, "".join(json.dumps(r) + "\n" for r in progress.history))
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()

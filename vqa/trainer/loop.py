@@ -1,0 +1,169 @@
+"""The training loop."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from vqa.errors import Stopped, VqaError
+from vqa.hardware import has_bf16
+from vqa.progress import bar, say
+from vqa.trainer.batches import Examples, cut
+from vqa.trainer.checkpoints import Checkpoints, Progress
+from vqa.trainer.model.network import Network
+from vqa.trainer.optimiser import Adam, learning_rate
+from vqa.trainer.run import Run
+from vqa.trainer.team import Team
+
+STEPS_BETWEEN_CHECKS_ON_GPU = 20  # a check waits for the device
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Collects a first SIGTERM or Ctrl-C, so that the loop can save. A second Ctrl-C acts at once."""
+    received: list[int] = []
+
+    def note(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class Trainer:
+    def __init__(self, run: Run, network: Network, examples: Examples, team: Team) -> None:
+        config = run.config
+        assert config.epochs and config.batch_size and config.weight_decay is not None
+        self.run, self.config, self.network, self.examples, self.team = run, config, network, examples, team
+        self.epochs, self.batch_size, self.questions = (
+            config.epochs,
+            config.batch_size,
+            len(examples.grids.image_of),
+        )
+        self.steps_per_epoch = math.ceil(self.questions / self.batch_size)
+        self.optimiser = Adam(network, config.weight_decay)
+        self.checkpoints = Checkpoints(run.path, network, self.optimiser, team.leads)
+        self.progress = self.checkpoints.restore()
+
+    def fit(self, validate: Callable[[], dict[str, Any]], resumable: bool = True) -> Progress:
+        progress, checkpoints = self.progress, self.checkpoints
+        try:
+            with _deferred_signals() as signals:
+                for epoch in range(len(progress.history) + 1, self.epochs + 1):
+                    self._epoch(epoch, signals)
+                    self._record(epoch, validate())
+                    if epoch == self.epochs:
+                        checkpoints.save(progress, resumable)
+                    elif checkpoints.affordable and resumable:
+                        checkpoints.save(progress)
+                checkpoints.log(progress)
+                checkpoints.wait()
+        finally:
+            checkpoints.wait()
+        return progress
+
+    def _epoch(self, epoch: int, signals: list[int]) -> None:
+        config, progress, team, network = self.config, self.progress, self.team, self.network.train()
+        half = config.precision == "auto" and has_bf16(team.device)
+        every = STEPS_BETWEEN_CHECKS_ON_GPU if team.device.type == "cuda" else 1
+        batches = cut(
+            self.examples.grids.image_of, self.batch_size, np.random.default_rng([config.seed, epoch])
+        )
+        batches = batches[progress.step - (epoch - 1) * self.steps_per_epoch :]
+        shares = [np.array_split(rows, team.size)[team.rank] for rows in batches]
+        stream = self.examples.stream(share for share in shares if len(share))
+        losses = torch.zeros((), device=team.device)
+        with bar(f"Epoch {epoch}/{self.epochs}", sum(map(len, batches)), "questions") as advance:
+            for rows, share in zip(batches, shares, strict=True):
+                start = time.perf_counter()
+                progress.step += 1
+                if len(share):
+                    batch = next(stream)
+                    progress.waited += time.perf_counter() - start
+                    _seed(team.device, config.seed, progress.step, team.rank)
+                    with torch.autocast(team.device.type, torch.bfloat16, enabled=half):
+                        loss = network.head.loss(network(batch.inputs)[0], *batch.targets)
+                    (loss / len(rows)).backward()
+                    losses += loss.detach()
+                team.sum_gradients(network.parameters())
+                self.optimiser.step(
+                    progress.step, learning_rate(config, progress.step, self.epochs * self.steps_per_epoch)
+                )
+                if progress.step % every == 0 or rows is batches[-1]:
+                    self._check(losses.item(), signals)
+                    losses.zero_()
+                progress.seconds += time.perf_counter() - start
+                advance(len(rows))
+
+    def _check(self, loss: float, signals: list[int]) -> None:
+        """Count the loss; stop or save if it is time to."""
+        reports = self.team.gather((loss, max(signals, default=0)))
+        self.progress.loss += sum(loss for loss, _ in reports)
+        stop = max(number for _, number in reports)
+        if not math.isfinite(self.progress.loss):
+            self._give_up()
+        if stop or self.checkpoints.age > self.config.checkpoint_seconds:
+            self._require_finite_weights()
+            self.checkpoints.save(self.progress)
+        if stop:
+            self.checkpoints.wait()
+            self.team.gather(None)  # torchrun ends the others as soon as one process exits
+            raise Stopped(
+                f"Saved at step {self.progress.step:,}. Continue with: --out {self.run.path} --resume", stop
+            )
+
+    def _require_finite_weights(self) -> None:
+        if not torch.stack([weight.detach().sum() for weight in self.network.parameters()]).isfinite().all():
+            self._give_up()
+
+    def _give_up(self) -> None:
+        self.checkpoints.save(None)
+        kept = (
+            f" The best checkpoint, of epoch {self.progress.best['epoch']}, is kept."
+            if self.progress.history
+            else ""
+        )
+        raise VqaError(
+            f"The loss is not finite at step {self.progress.step:,}.{kept} Train again with a lower --set learning_rate."
+        )
+
+    def _record(self, epoch: int, scores: dict[str, Any]) -> None:
+        self._require_finite_weights()
+        progress = self.progress
+        record = {
+            "epoch": epoch,
+            "loss": round(progress.loss / self.questions, 6),
+            **{key: scores[key] for key in ("accuracy", "top5", "questions")},
+            "seconds": round(progress.seconds, 4),
+            "data_wait_seconds": round(progress.waited, 4),
+        }
+        progress.history.append(record)
+        if progress.best is record:
+            self.checkpoints.keep_as_best()
+        self.checkpoints.log(progress)
+        say(
+            f"Epoch {epoch:>{len(str(self.epochs))}}/{self.epochs}  loss {record['loss']:.3f}  val {record['accuracy']:.2f}  "
+            f"top-5 {record['top5']:.2f}  {self.questions / progress.seconds:,.0f} questions/s  "
+            f"{progress.waited / progress.seconds:.0%} waiting for data"
+        )
+        progress.loss = progress.seconds = progress.waited = 0.0
+
+
+def _seed(device: torch.device, *parts: int) -> None:
+    seed = int(np.random.SeedSequence(parts).generate_state(1)[0])
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

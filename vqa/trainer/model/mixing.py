@@ -1,0 +1,52 @@
+"""Mixing the two attentions (Eq. 8), read as the mean over the N cells of (N p + P_c + b) H."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from vqa.trainer.config import Config
+from vqa.trainer.model.channel import ChannelAttention
+from vqa.trainer.model.grid import Pooled
+from vqa.trainer.model.spatial import SpatialAttention
+
+
+@dataclass(frozen=True)
+class Seating:
+    """Questions laid out as images x seats, so that one product serves all of an image's questions."""
+
+    image_of: Tensor
+    seat_of: Tensor  # into the flattened layout
+    seats: int
+
+
+def weighted_sums(attention: Tensor, grid: Pooled, seating: Seating) -> Tensor:
+    """The sum of p H for each question and glimpse, without a questions x cells x channels tensor."""
+    images, (_, glimpses, windows) = len(grid.means), attention.shape
+    seated = attention.new_zeros(images * seating.seats, glimpses, windows).index_copy(
+        0, seating.seat_of, attention
+    )
+    sums = torch.bmm(seated.view(images, -1, windows).to(grid.means.dtype), grid.means)
+    return sums.view(images * seating.seats, glimpses, -1).index_select(0, seating.seat_of)
+
+
+class Mixing(nn.Module):
+    def __init__(self, config: Config, channels: int, question: int) -> None:
+        super().__init__()
+        kind, both = config.attention, config.attention in ("mixed", "hybrid")
+        self.spatial = self.channel = None
+        if both or kind == "spatial":
+            self.spatial = SpatialAttention(channels, question, config.attention_width, config.glimpses)
+        if both or kind == "channel":
+            self.channel = ChannelAttention(channels, config.reduction)
+        self.constant = {"none": 1.0, "hybrid": config.compensation}.get(kind, 0.0)
+        self.width = channels * (config.glimpses if self.spatial else 1)
+
+    def forward(self, grid: Pooled, question: Tensor, seating: Seating) -> tuple[Tensor, Tensor | None]:
+        """What each question sees (questions x width), and its spatial attention."""
+        gate = self.constant + (self.channel(grid.mean) if self.channel else 0)
+        seen = (gate * grid.mean).index_select(0, seating.image_of)
+        if self.spatial is None:
+            return seen, None
+        attention = self.spatial(grid, question, seating.image_of)
+        return (weighted_sums(attention, grid, seating) + seen[:, None]).flatten(1), attention

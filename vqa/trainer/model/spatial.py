@@ -1,0 +1,24 @@
+"""Spatial attention (Eq. 4)."""
+
+import torch
+from torch import Tensor, nn
+
+from vqa.trainer.model.grid import Pooled
+from vqa.trainer.model.layers import Dense
+
+
+class SpatialAttention(nn.Module):
+    def __init__(self, channels: int, question: int, width: int, glimpses: int) -> None:
+        super().__init__()
+        self.image = Dense(channels, width, bias=False)
+        self.question = Dense(question, width)
+        self.score = Dense(width, glimpses)
+
+    def forward(self, grid: Pooled, question: Tensor, image_of: Tensor) -> Tensor:
+        """questions x glimpses x windows: the attention on each window, to be shared evenly by its cells.
+
+        That equals upsampling the scores and taking the softmax over all cells.
+        """
+        keys = self.image(grid.peaks).index_select(0, image_of)  # questions x windows x width
+        scores = self.score(torch.tanh_(keys.add_(self.question(question)[:, None])))
+        return (scores.transpose(1, 2) + grid.cells.log()).softmax(2)

@@ -1,0 +1,58 @@
+"""From one or several models' probabilities to ranked answers."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vqa.trainer.model.answer import Choices
+from vqa.trainer.text import answer_key
+
+
+class Answer(NamedTuple):
+    answer: str
+    probability: float
+
+
+Distribution = tuple[list[str], Tensor]
+
+
+@lru_cache(4)
+def _union(
+    vocabularies: tuple[tuple[str, ...], ...], metric: str
+) -> tuple[list[str], dict[str, int], list[Tensor]]:
+    """The answers of all models, each key's column, and where each model's answers go."""
+    spelt: dict[str, str] = {}
+    for answer in (answer for vocabulary in vocabularies for answer in vocabulary):
+        spelt.setdefault(answer_key(answer, metric), answer)
+    columns = {key: column for column, key in enumerate(spelt)}
+    places = [
+        torch.tensor([columns[answer_key(a, metric)] for a in v], dtype=torch.long) for v in vocabularies
+    ]
+    return list(spelt.values()), columns, places
+
+
+def rank(
+    distributions: Sequence[Distribution], choices: Choices, top: int, metric: str
+) -> list[list[Answer]]:
+    """The `top` answers by mean probability. With choices, those alone, their probabilities summing to 1."""
+    names, columns, places = _union(tuple(tuple(answers) for answers, _ in distributions), metric)
+    mean = torch.zeros(len(choices), len(names))
+    for place, (_, probabilities) in zip(places, distributions, strict=True):
+        each = probabilities.float().cpu()
+        mean += torch.zeros_like(mean).scatter_reduce_(1, place.expand_as(each), each, "amax") / len(places)
+    values, indices = (part.tolist() for part in mean.topk(min(top, len(names))))
+    ranked = []
+    for row, given, best, chances in zip(mean.numpy(), choices, indices, values, strict=True):
+        if not given:
+            ranked.append([Answer(names[i], p) for i, p in zip(best, chances, strict=True) if p > 0])
+            continue
+        found = {
+            c: float(row[columns[key]]) if (key := answer_key(c, metric)) in columns else 0.0 for c in given
+        }
+        total = sum(found.values())
+        answers = [Answer(choice, p / total if total else 1 / len(found)) for choice, p in found.items()]
+        ranked.append(sorted(answers, key=lambda answer: -answer.probability)[:top])
+    return ranked

@@ -1,0 +1,96 @@
+"""Words and answers, and their vocabularies."""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import regex
+
+from vqa.data.metric import credit, members
+
+PADDING, UNKNOWN = 0, 1
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_TOKEN = regex.compile(rf"(?:(?<=\w)')?[\w--[{_UNSPACED}]]+|[{_UNSPACED}\p{{S}}]\p{{M}}*", regex.V1)
+
+
+def tokenise(question: str) -> list[str]:
+    """Lower-case words and symbols. Scripts that are written without spaces go character by character."""
+    return _TOKEN.findall(unicodedata.normalize("NFKC", question).casefold().replace("\u2019", "'"))
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Rows of unequal length: row i is `values[starts[i] : starts[i + 1]]`."""
+
+    values: np.ndarray
+    starts: np.ndarray
+
+    @staticmethod
+    def of(rows: Sequence[Sequence[int]]) -> "Ragged":
+        starts = np.cumsum([0, *map(len, rows)])
+        return Ragged(np.fromiter(chain.from_iterable(rows), np.int64, starts[-1]), starts)
+
+    def padded(self, rows: np.ndarray) -> np.ndarray:
+        """Those rows, filled up with zeros."""
+        lengths = self.starts[rows + 1] - self.starts[rows]
+        columns = np.arange(max(1, lengths.max()))
+        present = columns < lengths[:, None]
+        padded = np.zeros(present.shape, self.values.dtype)
+        padded[present] = self.values[(self.starts[rows, None] + columns)[present]]
+        return padded
+
+
+def word_vocabulary(questions: Sequence[list[str]], least: int) -> list[str]:
+    counts = Counter(chain.from_iterable(questions))
+    return ["<pad>", "<unk>", *sorted(word for word, count in counts.items() if count >= least)]
+
+
+def word_ids(questions: Sequence[list[str]], ids: dict[str, int]) -> Ragged:
+    return Ragged.of([[ids.get(word, UNKNOWN) for word in words] or [UNKNOWN] for words in questions])
+
+
+def answer_key(answer: str, metric: str) -> str:
+    """Spellings with one key are one answer: "Yes." and "yes", but not "-5" and "5"."""
+    if metric == "set":
+        return ", ".join(members(answer))
+    text = " ".join(answer.casefold().split())
+    return text.removesuffix(".") or text
+
+
+def answer_vocabulary(references: pa.ChunkedArray, first: int, most: int, metric: str) -> list[str]:
+    """The commonest answers. Each is spelt as it most often is in the `first` rows, the main set's."""
+
+    def spellings(rows: pa.ChunkedArray) -> Counter[str]:
+        counted = pc.value_counts(pc.list_flatten(rows))
+        return Counter(dict(zip(*(counted.field(i).to_pylist() for i in (0, 1)), strict=True)))
+
+    everywhere, in_main = spellings(references), spellings(references[:first])
+    totals: Counter[str] = Counter()
+    spelt: dict[str, str] = {}
+    for text in sorted(everywhere, key=lambda text: (-in_main[text], -everywhere[text], text)):
+        key = answer_key(text, metric)
+        totals[key] += everywhere[text]
+        spelt.setdefault(key, text)
+    return [spelt[key] for key, _ in totals.most_common(most)]
+
+
+def soft_targets(references: pa.ChunkedArray, answers: list[str], metric: str) -> tuple[Ragged, Ragged]:
+    """For each question, its references that are in the vocabulary, and their weights: the official
+    score that each would earn, scaled to sum to 1."""
+    ids = {answer_key(answer, metric): index for index, answer in enumerate(answers)}
+    lists = references.combine_chunks()
+    flat = pc.list_flatten(lists).dictionary_encode()
+    known = np.array([ids.get(answer_key(text, metric), -1) for text in flat.dictionary.to_pylist()])
+    answer, question = known[flat.indices.to_numpy()], pc.list_parent_indices(lists).to_numpy()
+    pairs, matches = np.unique((question * len(answers) + answer)[answer >= 0], return_counts=True)
+    question, answer = np.divmod(pairs, len(answers))
+    given = pc.list_value_length(lists).to_numpy()[question]
+    scores = np.fromiter(map(credit, matches.tolist(), given.tolist()), np.float64, len(pairs))
+    weights = scores / np.bincount(question, scores)[question]
+    starts = np.searchsorted(question, np.arange(len(lists) + 1))
+    return Ragged(answer, starts), Ragged(weights.astype(np.float32), starts)

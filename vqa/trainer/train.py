@@ -1,0 +1,217 @@
+"""`vqa train`: from a store and a config to a run folder."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from vqa.data.files import AnyPath, exclusive
+from vqa.data.images import PENDING
+from vqa.data.store import Store
+from vqa.errors import VqaError, optional
+from vqa.hardware import keep_freed_memory
+from vqa.progress import say, warn
+from vqa.trainer import pretrained, splits, text
+from vqa.trainer.batches import Examples, Grids
+from vqa.trainer.config import Config, Settings, load_config
+from vqa.trainer.loop import Trainer
+from vqa.trainer.model.network import Network
+from vqa.trainer.run import DESCRIPTION, RESUME, Description, Run, Vocabulary
+from vqa.trainer.scoring import answer_all, summarise
+from vqa.trainer.team import Team, assemble
+
+RUNS, LOCK = Path("runs"), ".lock"
+
+
+def train(
+    features: AnyPath | Store | None = None,
+    dataset: str | None = None,
+    config: Config | AnyPath | None = None,
+    set: Settings = (),
+    *,
+    epochs: int | None = None,
+    seed: int | None = None,
+    out: AnyPath | None = None,
+    resume: bool = False,
+    device: str = "auto",
+    tensorboard: bool = False,
+    resumable: bool = True,
+) -> dict[str, Any]:
+    """Train one model. With `resume`, whatever is left out comes from the run at `out`, or the latest run.
+
+    Without `resumable`, a finished run keeps only its best weights.
+    """
+    keep_freed_memory()
+    logger = optional("torch.utils.tensorboard", "tensorboard") if tensorboard else None
+    with assemble(device) as team:
+        path = Path(out).absolute() if out else _latest() if resume else None
+        old = Run.open(path) if path and resume and (path / DESCRIPTION).exists() else None
+        settings = load_config(config or (old.config if old else None), set, epochs=epochs, seed=seed)
+        if old and config:
+            settings = load_config(settings, epochs=settings.epochs or old.config.epochs)
+        if old:
+            store = old.store(features)
+        else:
+            store = features if isinstance(features, Store) else Store(features or "feats.zarr")
+        if store.states[PENDING]:
+            warn(f"{store.path} is incomplete: {store.states[PENDING]:,} images are not extracted yet.")
+        dataset = store.choose(dataset or (old.description.dataset if old else None))
+        chosen = splits.choose(store, dataset, settings)
+        grids, val_grids = Grids(store, chosen.train, team.device), Grids(store, chosen.val, team.device)
+        run, examples, start = _prepare(store, dataset, settings, chosen, grids, old)
+        if old:
+            _require_same(old, run)
+
+        run.path = path or team.gather(_new_folder(dataset) if team.leads else Path())[0]
+        with (
+            _claimed(run.path, fresh=old is None) if team.leads else nullcontext(),
+            torch.random.fork_rng([]),
+        ):
+            run.description.store_from_run = os.path.relpath(store.path, run.path)
+            torch.default_generator.manual_seed(run.config.seed)
+            network = _initial(run, start).to(team.device)
+            trainer = Trainer(run, network, examples, team)
+            if trainer.progress.step > trainer.epochs * trainer.steps_per_epoch:
+                raise VqaError(
+                    f"{run.path} is already past {trainer.epochs} epochs. --epochs counts them all."
+                )
+            if team.leads:
+                run.save()
+            for part in (grids, val_grids):
+                if not settings.question_only and part.fits_on_device():
+                    part.keep_on_device()
+            val = Examples(val_grids, run.encode(chosen.val["question"].to_pylist()), settings.question_only)
+            _announce(run, chosen, network, team)
+            progress = trainer.fit(
+                lambda: summarise(answer_all([(network, val)], chosen.val, team), chosen.val), resumable
+            )
+            if logger and team.leads:
+                with logger.SummaryWriter(run.path / "tensorboard", purge_step=1) as writer:
+                    for record in progress.history:
+                        for key in ("loss", "accuracy", "top5"):
+                            writer.add_scalar(key, record[key], record["epoch"])
+
+    seconds = sum(record["seconds"] for record in progress.history)
+    return {
+        "run": str(run.path),
+        "dataset": dataset,
+        "accuracy": progress.best["accuracy"],
+        "top5": progress.best["top5"],
+        "best_epoch": progress.best["epoch"],
+        "epochs": len(progress.history),
+        "training_questions": len(chosen.train),
+        "answer_coverage": run.description.answer_coverage,
+        "questions_per_second": round(len(chosen.train) * len(progress.history) / seconds, 1),
+        "data_wait_percent": round(100 * sum(r["data_wait_seconds"] for r in progress.history) / seconds, 1),
+    }
+
+
+def _prepare(
+    store: Store, dataset: str, config: Config, chosen: splits.Splits, grids: Grids, old: Run | None
+) -> tuple[Run, Examples, pretrained.Start | None]:
+    """Build the vocabularies, and settle what the config left to the data and to pretrained files."""
+    questions, references = chosen.train["question"].to_pylist(), chosen.train["answers"]
+    tokens = [] if config.sentence_encoder else list(map(text.tokenise, questions))
+    words = text.word_vocabulary(tokens, config.min_word_count)
+    answers = text.answer_vocabulary(references, chosen.from_main_set, config.answers, chosen.metric)
+    targets = text.soft_targets(references, answers, chosen.metric)
+    config, start, sha256 = config.scaled_to(len(questions)), None, None
+    if config.sentence_encoder:
+        from vqa.trainer.sentences import open_encoder
+
+        encoder = open_encoder(config.sentence_encoder)
+        asked, sha256 = encoder.cached(questions), encoder.sha256
+        config = msgspec.structs.replace(config, embedding_width=asked.shape[1])
+    elif old and (old.path / RESUME).exists() and (config.word_vectors or config.skip_thoughts):
+        config = msgspec.structs.replace(
+            config, embedding_width=old.config.embedding_width, gru_width=old.config.gru_width
+        )
+    elif start := pretrained.read(config, words):
+        config = msgspec.structs.replace(config, **start.widths)
+    description = Description(
+        config=config,
+        recipe=store.recipe,
+        store=str(store.path),
+        store_from_run="",
+        dataset=dataset,
+        metric=chosen.metric,
+        fingerprint=chosen.fingerprint(store),
+        training_questions=len(questions),
+        answer_coverage=round(100 * float(np.mean(np.diff(targets[0].starts) > 0)), 2),
+        sentence_encoder_sha256=sha256,
+        held_out=chosen.held_out,
+    )
+    encoded = asked if sha256 else text.word_ids(tokens, {word: index for index, word in enumerate(words)})
+    return (
+        Run(Path(), description, Vocabulary(words, answers)),
+        Examples(grids, encoded, config.question_only, targets),
+        start,
+    )
+
+
+def _initial(run: Run, start: pretrained.Start | None) -> Network:
+    network = run.untrained()
+    if run.config.init == "he":
+        network.he_initialise()
+    if start:
+        start.copy_into(network)
+    return network
+
+
+def _require_same(old: Run, new: Run) -> None:
+    before, now = msgspec.structs.asdict(old.config), msgspec.structs.asdict(new.config)
+    free = ("epochs", "checkpoint_seconds")
+    if changed := [f"{k} {before[k]}, not {now[k]}" for k in before if before[k] != now[k] and k not in free]:
+        raise VqaError(
+            f"{old.path} was started with {'; '.join(changed)}. Leave that out, or use another --out."
+        )
+    if old.description.fingerprint != new.description.fingerprint:
+        raise VqaError(
+            f"The questions or images have changed since {old.path} was started. Use another --out."
+        )
+
+
+def _latest() -> Path:
+    runs = sorted(RUNS.glob(f"*/{DESCRIPTION}"), key=lambda file: file.stat().st_mtime_ns)
+    if not runs:
+        raise VqaError(f"There is no run under {RUNS}/ to resume. Pass its folder as --out.")
+    return runs[-1].parent.absolute()
+
+
+def _new_folder(dataset: str) -> Path:
+    name = f"{dataset}-{datetime.now():%Y%m%d-%H%M%S}"
+    for number in count(1):
+        path = RUNS.absolute() / (name if number == 1 else f"{name}-{number}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return path
+
+
+@contextmanager
+def _claimed(path: Path, fresh: bool) -> Iterator[None]:
+    if fresh and path.exists() and not (path / LOCK).exists() and (path.is_file() or any(path.iterdir())):
+        raise VqaError(f"{path} exists. Choose another --out or, if it is a run, continue it with --resume.")
+    path.mkdir(parents=True, exist_ok=True)
+    with exclusive(path / LOCK, path):
+        if fresh and (path / DESCRIPTION).exists():
+            raise VqaError(f"{path} holds a run. Continue it with --resume, or choose another --out.")
+        yield
+
+
+def _announce(run: Run, chosen: splits.Splits, network: Network, team: Team) -> None:
+    kind = f"{len(chosen.held_out):,} held-out images" if chosen.held_out else "the val split"
+    say(
+        f"Training {sum(p.numel() for p in network.parameters()) / 1e6:.1f} M weights on {team.device}, into {run.path}\n"
+        f"{len(chosen.train):,} questions of {run.description.dataset}; {len(chosen.val):,} to validate, from {kind}. "
+        f"{len(run.vocabulary.answers):,} answers cover {run.description.answer_coverage:.1f}% of the training questions."
+    )
