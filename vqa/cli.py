@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -357,6 +358,7 @@ def download(
 
 def main() -> None:
     """The one place where errors are printed."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, so that workers end too
     try:
         app(prog_name="vqa")
     except (VqaError, OSError, MemoryError) as error:

@@ -44,7 +44,9 @@ class Model:
         self.runs, self.device = open_runs(runs), pick_device(device)
         self._networks = [run.trained(self.device) for run in self.runs]
         self._encoders = {
-            recipe: Encoder(recipe, locate_for(recipe, str(weights) if weights else None), self.device, cores())
+            recipe: Encoder(
+                recipe, locate_for(recipe, str(weights) if weights else None), self.device, cores()
+            )
             for recipe in {run.recipe for run in self.runs}
         }
         # Keyed by content, so further questions cost no backbone pass, and an edited file is seen afresh.

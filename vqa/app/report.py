@@ -21,7 +21,7 @@ from vqa.progress import warn
 from vqa.trainer.batches import Examples, Grids
 from vqa.trainer.evaluate import Examination, Runs, open_runs
 from vqa.trainer.ranking import Answer
-from vqa.trainer.run import Run
+from vqa.trainer.run import Run, best_epoch
 from vqa.trainer.scoring import first, question_scores
 from vqa.transfer import Lane
 
@@ -142,7 +142,7 @@ def report(
             raise VqaError(
                 f"{run.path} has no finished epoch yet. Wait for one, or continue it with --resume."
             )
-        best = max(run.history, key=lambda record: record["accuracy"])
+        best = best_epoch(run.history)
         row = {
             "run": os.path.relpath(run.path, common),
             "settings": settings,

@@ -29,7 +29,7 @@ class Progress(msgspec.Struct):
 
     @property
     def best(self) -> dict[str, Any]:
-        return max(self.history, key=lambda record: record["accuracy"])
+        return run.best_epoch(self.history)
 
 
 def _snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -39,8 +39,14 @@ def _snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 class Checkpoints:
     """Writes in a thread, from copies. The file to resume from goes last, so the others are never behind it."""
 
-    def __init__(self, folder: Path, network: nn.Module, optimiser: Adam, writes: bool) -> None:
-        self.folder, self.network, self.optimiser, self.writes = folder, network, optimiser, writes
+    def __init__(
+        self, folder: Path, network: nn.Module, averaged: nn.Module, optimiser: Adam, writes: bool
+    ) -> None:
+        self.folder, self.writes = folder, writes
+        self._weights = averaged.state_dict()
+        self._state = self._weights | optimiser.state
+        if averaged is not network:
+            self._state |= network.state_dict(prefix="unaveraged/")
         self._best: dict[str, Tensor] | None = None
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -50,12 +56,12 @@ class Checkpoints:
         if not (self.folder / run.RESUME).exists():
             return Progress()
         tensors, note = run.load_tensors(self.folder / run.RESUME)
-        for name, tensor in (self.network.state_dict() | self.optimiser.state).items():
+        for name, tensor in self._state.items():
             tensor.copy_(tensors[name])
         return msgspec.convert(note, Progress)
 
     def keep_as_best(self) -> None:
-        self._best = _snapshot(self.network.state_dict()) if self.writes else None
+        self._best = _snapshot(self._weights) if self.writes else None
 
     @property
     def age(self) -> float:
@@ -76,8 +82,8 @@ class Checkpoints:
             [(run.BEST, self._best, None)] if self._best else []
         )
         if progress and resumable:
-            weights = _snapshot(self.network.state_dict())
-            state = weights | _snapshot(self.optimiser.state)
+            state = _snapshot(self._state)
+            weights = {name: state[name] for name in self._weights}
             files += [(run.LAST, weights, None), (run.RESUME, state, msgspec.to_builtins(progress))]
         self._best, self._writing = None, self._thread.submit(self._write, files)
 

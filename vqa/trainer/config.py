@@ -34,6 +34,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     # Question
     embedding_width: Width = 300
     gru_width: Width = 1024
+    question_pooling: Literal["last", "max"] = "max"
     self_attention: bool = False
     word_vectors: str | None = None
     skip_thoughts: str | None = None
@@ -44,6 +45,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     question_only: bool = False
     glimpses: Few = 1
     attention_width: Width = 256
+    attention_gain: Amount = 4.0
     reduction: Width = 16
     compensation: Amount = 0.1
 
@@ -58,6 +60,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     layer_norm: bool = True
     residual: bool = True
     dropout: Share = 0.2
+    question_dropout: Share = 0.5
     word_dropout: Share = 0.1
 
     # Optimisation
@@ -66,6 +69,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     learning_rate: Annotated[float, Meta(gt=0)] = 2.5e-3
     schedule: Literal["one-cycle", "constant"] = "one-cycle"
     weight_decay: Amount | None = None
+    average_weights: Share = 0.15
     precision: Literal["auto", "fp32"] = "auto"
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
     checkpoint_seconds: Amount = 300
@@ -85,17 +89,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "min_word_count": 1,
         "embedding_width": 620,
         "gru_width": 2400,
-        "glimpses": 1,
+        "question_pooling": "last",
+        "attention_gain": 1.0,
         "attention_width": 1200,
         "fusion_width": 1200,
         "init": "he",
         "layer_norm": False,
         "residual": False,
         "dropout": 0.0,
+        "question_dropout": 0.0,
         "word_dropout": 0.0,
         "learning_rate": 1e-3,
         "schedule": "constant",
         "weight_decay": 0.0,
+        "average_weights": 0.0,
     },
 }
 Settings = Mapping[str, Any] | Sequence[str]

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import copy
 import math
 import signal
 import threading
@@ -17,7 +18,7 @@ from vqa.progress import bar, say
 from vqa.trainer.batches import Examples, cut
 from vqa.trainer.checkpoints import Checkpoints, Progress
 from vqa.trainer.model.network import Network
-from vqa.trainer.optimiser import Adam, learning_rate
+from vqa.trainer.optimiser import Adam, average, learning_rate
 from vqa.trainer.run import Run
 from vqa.trainer.team import Team
 
@@ -55,16 +56,18 @@ class Trainer:
         )
         self.steps_per_epoch = math.ceil(self.questions / self.batch_size)
         self.optimiser = Adam(network, config.weight_decay)
-        self.checkpoints = Checkpoints(run.path, network, self.optimiser, team.leads)
+        # What is validated and saved: a moving average of the weights, if the config asks for one.
+        self.averaged = copy.deepcopy(network) if config.average_weights else network
+        self.checkpoints = Checkpoints(run.path, network, self.averaged, self.optimiser, team.leads)
         self.progress = self.checkpoints.restore()
 
-    def fit(self, validate: Callable[[], dict[str, Any]], resumable: bool = True) -> Progress:
+    def fit(self, validate: Callable[[Network], dict[str, Any]], resumable: bool = True) -> Progress:
         progress, checkpoints = self.progress, self.checkpoints
         try:
             with _deferred_signals() as signals:
                 for epoch in range(len(progress.history) + 1, self.epochs + 1):
                     self._epoch(epoch, signals)
-                    self._record(epoch, validate())
+                    self._record(epoch, validate(self.averaged))
                     if epoch == self.epochs:
                         checkpoints.save(progress, resumable)
                     elif checkpoints.affordable and resumable:
@@ -85,7 +88,7 @@ class Trainer:
         batches = batches[progress.step - (epoch - 1) * self.steps_per_epoch :]
         shares = [np.array_split(rows, team.size)[team.rank] for rows in batches]
         stream = self.examples.stream(share for share in shares if len(share))
-        losses = torch.zeros((), device=team.device)
+        steps, losses = self.epochs * self.steps_per_epoch, torch.zeros((), device=team.device)
         with bar(f"Epoch {epoch}/{self.epochs}", sum(map(len, batches)), "questions") as advance:
             for rows, share in zip(batches, shares, strict=True):
                 start = time.perf_counter()
@@ -99,9 +102,9 @@ class Trainer:
                     (loss / len(rows)).backward()
                     losses += loss.detach()
                 team.sum_gradients(network.parameters())
-                self.optimiser.step(
-                    progress.step, learning_rate(config, progress.step, self.epochs * self.steps_per_epoch)
-                )
+                self.optimiser.step(progress.step, learning_rate(config, progress.step, steps))
+                if config.average_weights:
+                    average(self.averaged, network, min(progress.step, config.average_weights * steps))
                 if progress.step % every == 0 or rows is batches[-1]:
                     self._check(losses.item(), signals)
                     losses.zero_()

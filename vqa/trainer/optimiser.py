@@ -1,4 +1,4 @@
-"""Adam with decoupled weight decay, and its schedule."""
+"""Adam with decoupled weight decay, its schedule, and weight averaging."""
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,12 @@ def learning_rate(config: Config, step: int, steps: int) -> float:
     return config.learning_rate * min(
         1, step / (WARM_UP * steps), (steps - step + 1) / ((1 - WARM_UP) * steps)
     )
+
+
+@torch.no_grad()
+def average(averaged: nn.Module, latest: nn.Module, memory: float) -> None:
+    """One update of a moving average that remembers about `memory` steps."""
+    torch._foreach_lerp_(list(averaged.parameters()), list(latest.parameters()), 1 / max(1, memory))
 
 
 class Adam:

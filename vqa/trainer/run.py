@@ -45,6 +45,11 @@ class Vocabulary(msgspec.Struct):
     answers: list[str]
 
 
+def best_epoch(history: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of epochs that validate equally well, the later has learnt more."""
+    return max(reversed(history), key=lambda record: record["accuracy"])
+
+
 def save_tensors(path: Path, tensors: dict[str, Tensor], note: object = None) -> None:
     with replacing(path) as partial:
         partial.touch()

@@ -90,7 +90,7 @@ def train(
             val = Examples(val_grids, run.encode(chosen.val["question"].to_pylist()), settings.question_only)
             _announce(run, chosen, network, team)
             progress = trainer.fit(
-                lambda: summarise(answer_all([(network, val)], chosen.val, team), chosen.val), resumable
+                lambda model: summarise(answer_all([(model, val)], chosen.val, team), chosen.val), resumable
             )
             if logger and team.leads:
                 with logger.SummaryWriter(run.path / "tensorboard", purge_step=1) as writer:

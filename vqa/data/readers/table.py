@@ -104,7 +104,7 @@ def _delimited(path: Path) -> Rows:
                 f"{where}: there are more cells than columns. Quote any cell that holds {separator!r}."
             )
         if not _is_header(values):  # files joined end to end repeat it
-            yield where, _cells(header, values, where)
+            yield where, _cells(header, values + [""] * len(header), where)
 
 
 def _parse_json(text: str) -> Any:

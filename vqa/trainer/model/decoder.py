@@ -82,20 +82,21 @@ class Decoder(nn.Module):
         state, log_probabilities = self._begin(hidden)
         log_probabilities[:, END] = -torch.inf  # no answer is empty
         scores, said = log_probabilities.topk(min(beam, size - 1))
-        beam, said = scores.shape[1], said[..., None]  # questions x beam x words so far
-        state = state.repeat_interleave(beam, 0)
+        said = said[..., None]  # questions x kept x words so far
+        state = state.repeat_interleave(scores.shape[1], 0)
         for length in range(1, self.longest + 1):
+            kept = scores.shape[1]
             going = (said[..., -1] != END).flatten()
             if not going.any():
                 break
-            following = scores.new_full((count * beam, size), -torch.inf)
+            following = scores.new_full((count * kept, size), -torch.inf)
             following[:, END] = 0  # an ended answer stays as it is
             state[going], following[going] = self.step(said[..., -1].flatten()[going], state[going])
             if length == self.longest:
                 following[:, END + 1 :] = -torch.inf
-            scores, best = (scores.view(-1, 1) + following).view(count, -1).topk(beam)
-            source = (best // size + beam * torch.arange(count, device=best.device)[:, None]).flatten()
-            said = torch.cat([said.flatten(0, 1)[source].view(count, beam, -1), (best % size)[..., None]], 2)
+            scores, best = (scores.view(-1, 1) + following).view(count, -1).topk(min(beam, kept * size))
+            source = (best // size + kept * torch.arange(count, device=best.device)[:, None]).flatten()
+            said = torch.cat([said.flatten(0, 1)[source].unflatten(0, best.shape), (best % size)[..., None]], 2)
             state = state[source]
         return [
             {

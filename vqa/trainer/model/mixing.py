@@ -36,7 +36,9 @@ class Mixing(nn.Module):
         kind, both = config.attention, config.attention in ("mixed", "hybrid")
         self.spatial = self.channel = None
         if both or kind == "spatial":
-            self.spatial = SpatialAttention(channels, question, config.attention_width, config.glimpses)
+            self.spatial = SpatialAttention(
+                channels, question, config.attention_width, config.glimpses, config.attention_gain
+            )
         if both or kind == "channel":
             self.channel = ChannelAttention(channels, config.reduction)
         self.constant = {"none": 1.0, "hybrid": config.compensation}.get(kind, 0.0)

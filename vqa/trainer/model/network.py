@@ -46,7 +46,7 @@ class Network(nn.Module):
         )
         self.question = nn.Identity() if config.sentence_encoder else QuestionEncoder(config, words)
         self.question_norm = norm(asked, config.layer_norm)
-        self.dropout = Dropout(config.dropout)
+        self.question_dropout, self.dropout = Dropout(config.question_dropout), Dropout(config.dropout)
         self.mixing = None if config.question_only else Mixing(config, channels, asked)
         self.fusion: nn.Module = QuestionOnly(asked, width)
         if self.mixing:
@@ -73,7 +73,7 @@ class Network(nn.Module):
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor | None]:
         """What the head answers from (questions x fusion width), and the spatial attention."""
-        question = self.dropout(self.question_norm(self.question(inputs.asked)))
+        question = self.question_dropout(self.question_norm(self.question(inputs.asked)))
         seen = attention = None
         if self.mixing:
             device = question.device.type

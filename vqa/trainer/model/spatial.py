@@ -8,8 +8,9 @@ from vqa.trainer.model.layers import Dense
 
 
 class SpatialAttention(nn.Module):
-    def __init__(self, channels: int, question: int, width: int, glimpses: int) -> None:
+    def __init__(self, channels: int, question: int, width: int, glimpses: int, gain: float) -> None:
         super().__init__()
+        self.gain = gain  # a fixed factor of W_P: above 1, attention sharpens sooner
         self.image = Dense(channels, width, bias=False)
         self.question = Dense(question, width)
         self.score = Dense(width, glimpses)
@@ -21,4 +22,4 @@ class SpatialAttention(nn.Module):
         """
         keys = self.image(grid.peaks).index_select(0, image_of)  # questions x windows x width
         scores = self.score(torch.tanh_(keys.add_(self.question(question)[:, None])))
-        return (scores.transpose(1, 2) + grid.cells.log()).softmax(2)
+        return (self.gain * scores.transpose(1, 2) + grid.cells.log()).softmax(2)

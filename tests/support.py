@@ -1,0 +1,106 @@
+"""What several test files need."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+import vqa
+from vqa import cluster
+
+VQA = [sys.executable, "-m", "vqa"]
+TINY_RECIPE = {"backbone": "resnet18", "weights": "random", "size": 96}
+TINY_FLAGS = [f"--{flag}={value}" for flag, value in TINY_RECIPE.items()]
+TINY_MODEL = {
+    "embedding_width": 8,
+    "gru_width": 16,
+    "attention_width": 8,
+    "fusion_width": 32,
+    "mutan_width": 8,
+    "decoder_width": 16,
+    "reduction": 64,
+    "batch_size": 16,
+    "weight_decay": 0,
+    "dropout": 0.05,
+    "question_dropout": 0.05,
+    "learning_rate": 0.005,
+}
+TINY_SETS = [f"--set={key}={value}" for key, value in TINY_MODEL.items()]
+
+
+def command(*arguments, status=0, **options):
+    """Run the real command. No outcome may print a traceback."""
+    done = subprocess.run(
+        [*VQA, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def command_json(*arguments, **options):
+    return json.loads(command(*arguments, "--json", **options).stdout)
+
+
+def start(*arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*VQA, *map(str, arguments)], start_new_session=True, **pipes, **options)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+    return value
+
+
+def all_gone(processes):
+    def alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return wait_until(lambda: not any(map(alive, processes)), 20)
+
+
+@contextmanager
+def without_cluster(run_tasks=None):
+    """The real tasks in this process, which spares a test the start of a cluster."""
+
+    def in_order(client, function, calls, slots):
+        return (function(*call) for call in calls)
+
+    with (
+        mock.patch.object(cluster, "connect", lambda *_: nullcontext()),
+        mock.patch.object(cluster, "run_tasks", run_tasks or in_order),
+        mock.patch.dict("os.environ", VQA_WORKER_THREADS="2"),
+    ):
+        yield
+
+
+def extract(images, out, **options):
+    with without_cluster():
+        return vqa.extract(images, out, **{**TINY_RECIPE, **options})
+
+
+def train(store, out, dataset=None, epochs=2, seed=None, resume=False, **settings):
+    return vqa.train(
+        store, dataset, set=TINY_MODEL | settings, epochs=epochs, seed=seed, out=out, resume=resume
+    )
+
+
+def same_weights(first, second):
+    a, b = load_file(first), load_file(second)
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+def chunk_bytes(store):
+    return {str(f.relative_to(store)): f.read_bytes() for f in store.glob("*/c/**/*") if f.is_file()}

@@ -1,0 +1,92 @@
+import json
+from pathlib import Path
+
+import pytest
+from support import command, command_json
+
+import vqa
+from vqa.data import metric, wups
+
+OFFICIAL = Path(__file__).parent / "official-metric"
+EXPECTED, RESULTS, ANNOTATIONS = (
+    json.loads((OFFICIAL / f"{name}.json").read_text()) for name in ("expected", "results", "annotations")
+)
+
+
+def test_every_question_scores_as_the_official_evaluator_had_it():
+    said = {result["question_id"]: result["answer"] for result in RESULTS}
+    scores = {
+        str(note["question_id"]): metric.accuracy(
+            said[note["question_id"]], [a["answer"] for a in note["answers"]]
+        )
+        for note in ANNOTATIONS["annotations"]
+    }
+    assert {id_: round(100 * score, 2) for id_, score in scores.items()} == EXPECTED["per_question"]
+
+
+def test_score_command_matches_the_official_totals():
+    scored = command_json(
+        "score", "--results", OFFICIAL / "results.json", "--annotations", OFFICIAL / "annotations.json"
+    )
+    assert (scored["questions"], scored["accuracy"]) == (600, EXPECTED["overall"])
+    assert scored["per_answer_type"] == EXPECTED["per_answer_type"]
+    assert scored["per_question_type"] == EXPECTED["per_question_type"]
+
+
+@pytest.mark.parametrize(
+    ("prediction", "references", "expected"),
+    [
+        ("none", ["none"] + ["dog"] * 9, 0.3),
+        ("yes!", ["yes"] * 10, 0),
+        ("two", ["2"] * 2 + ["3"] * 8, 0.6),
+        ("The two dogs.", ["2 dogs"], 1),
+        ("2 cats", ["2 dogs"], 0),
+        ("a", ["A"], 1),
+        ("the", ["A"], 0),
+    ],
+)
+def test_accuracy(prediction, references, expected):
+    assert metric.accuracy(prediction, references) == pytest.approx(expected)
+
+
+def test_daquar_answers_are_sets():
+    assert metric.accuracy("pen, book", ["book, pen"], "set") == 1
+    assert metric.accuracy("book", ["book, pen"], "set") == 0
+
+
+def test_top5_asks_for_the_commonest_reference():
+    references = ["cat"] * 6 + ["dog"] * 4
+    assert metric.in_top(["a", "b", "c", "d", "cat"], references)
+    assert not metric.in_top(["dog"], references)
+
+
+def test_wups_takes_the_worse_direction_and_shrinks_weak_matches():
+    def similar(a, b):
+        return {frozenset(["cup", "mug"]): 0.95}.get(frozenset([a, b]), 0.5)
+
+    assert wups.wups(["mug"], ["cup, desk"], 0.0, similar) == pytest.approx(100 * 0.95 * 0.5)
+    assert wups.wups(["mug"], ["cup, desk"], 0.9, similar) == pytest.approx(100 * 0.95 * 0.05)
+
+
+def test_check_names_missing_extra_duplicate_and_string_ids(tmp_path):
+    missing, typed, twice = (result["question_id"] for result in RESULTS[:3])
+    broken = [
+        {"question_id": str(typed), "answer": "x"},
+        *RESULTS[2:],
+        RESULTS[2],
+        {"question_id": 7, "answer": "x"},
+    ]
+    (tmp_path / "r.json").write_text(json.dumps(broken))
+    message = command(
+        "check", "--results", "r.json", "--questions", OFFICIAL / "questions.json", status=1
+    ).stderr
+    for part in (
+        f"missing ids (1): {missing}",
+        "extra ids (1): 7",
+        f"duplicate ids (1): {twice}",
+        f"'{typed}'",
+    ):
+        assert part in message
+    with pytest.raises(vqa.VqaError, match="missing ids"):
+        vqa.score("r.json", OFFICIAL / "annotations.json")
+    assert vqa.check(OFFICIAL / "results.json", OFFICIAL / "questions.json")["questions"] == 600

@@ -1,0 +1,151 @@
+import gzip
+import pickle
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from support import TINY_MODEL, train
+
+import vqa
+from vqa import VqaError
+from vqa.trainer import pretrained, sentences
+from vqa.trainer.config import load_config
+from vqa.trainer.model.network import Network
+from vqa.trainer.run import Run
+from vqa.trainer.word_vectors import read_vectors
+
+VECTORS = {"Wall": [9, 9], "wall": [1, 2.5], "Red": [3, 4], "other": [5, 6]}
+TEXT = "".join(f"{word} {a} {b}\n" for word, (a, b) in VECTORS.items()).encode()
+BINARY = b"4 2\n" + b"".join(
+    word.encode() + b" " + struct.pack("<2f", *v) + b"\n" for word, v in VECTORS.items()
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("glove.txt", TEXT + b"red wall 7 7\n"),
+        ("w.vec", b"4 2\n" + TEXT),
+        ("g.txt.gz", gzip.compress(TEXT)),
+        ("w.bin", BINARY),
+        ("w.bin.gz", gzip.compress(BINARY)),
+    ],
+    ids=["glove", "word2vec-text", "glove-gzip", "binary", "binary-gzip"],
+)
+def test_word_vectors_are_filtered_to_the_vocabulary(name, content):
+    Path(name).write_bytes(content)
+    found = read_vectors(Path(name), {"wall", "red", "absent"})
+    assert {word: vector.tolist() for word, vector in found.items()} == {"wall": [1, 2.5], "red": [3, 4]}
+
+
+def test_a_truncated_vector_file_is_refused():
+    Path("w.bin").write_bytes(BINARY[:-6])
+    with pytest.raises(VqaError, match="ends early"):
+        read_vectors(Path("w.bin"), {"wall"})
+
+
+def test_training_starts_from_the_vectors_and_reports_coverage(store, capsys):
+    Path("glove.txt").write_bytes(TEXT)
+    train(store, "run", "cocoqa", epochs=1, word_vectors="glove.txt", learning_rate=1e-9)
+    assert "covers 1 of 5 words" in capsys.readouterr().err
+    row = load_file("run/best.safetensors")["question.embedding.weight"][
+        Run.open("run").vocabulary.words.index("wall")
+    ]
+    assert row.tolist() == pytest.approx([1, 2.5])
+
+
+def write_pickled_npy(path, payload):
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "|O", "fortran_order": False, "shape": (3,)})
+        file.write(payload)
+
+
+def python2_array(shape, dtype, data):
+    """As Python 2's NumPy pickled an array: its bytes are a plain string."""
+    kind = (
+        b"cnumpy\ndtype\n(U\x02"
+        + dtype
+        + b"K\x00K\x01tR(K\x03U\x01<NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb"
+    )
+    start = b"cnumpy.core.multiarray\n_reconstruct\n(cnumpy\nndarray\nK\x00\x85U\x01btR"
+    return (
+        start + b"(K\x01(" + b"".join(b"K" + bytes([n]) for n in shape) + b"t" + kind + b"\x89" + data + b"tb"
+    )
+
+
+@pytest.fixture
+def skip_thoughts(tmp_path):
+    draw = np.random.default_rng(0).standard_normal
+    shapes = {"W": (4, 12), "U": (6, 12), "b": 12, "Wx": (4, 6), "Ux": (6, 6), "bx": 6}
+    weights, table = (
+        {name: draw(shape, np.float32) for name, shape in shapes.items()},
+        draw((3, 1, 4), np.float32),
+    )
+    (tmp_path / "dictionary.txt").write_text("wall\nunused\nred\n")
+    np.savez(tmp_path / "uni_skip.npz", **{f"encoder_{name}": value for name, value in weights.items()})
+    return weights, table
+
+
+@pytest.mark.parametrize("written_by", ["python2", "python3"])
+def test_skip_thoughts_follow_the_published_equations(tmp_path, skip_thoughts, written_by):
+    w, table = skip_thoughts
+    if written_by == "python2":
+        rows = b"".join(python2_array((1, 4), b"f4", b"U\x10" + row.tobytes()) for row in table)
+        write_pickled_npy(
+            tmp_path / "utable.npy", b"\x80\x02" + python2_array((3,), b"O8", b"](" + rows + b"e") + b"."
+        )
+    else:
+        np.save(tmp_path / "utable.npy", np.array([*table, None], object)[:3])
+    start = pretrained.read(
+        load_config(settings={"skip_thoughts": tmp_path}), ["<pad>", "<unk>", "red", "wall"]
+    )
+    network = Network(load_config("paper", TINY_MODEL | start.widths), 64, 4, ["a"]).eval()
+    start.copy_into(network)
+    h = np.zeros(6)
+    for x in table[[2, 0, 0], 0]:
+        reset, update = np.split(1 / (1 + np.exp(-(x @ w["W"] + w["b"] + h @ w["U"]))), 2)
+        h = update * h + (1 - update) * np.tanh(x @ w["Wx"] + w["bx"] + reset * (h @ w["Ux"]))
+    np.testing.assert_allclose(network.question(torch.tensor([[2, 3, 3]]))[0].detach(), h, atol=1e-5)
+
+
+def test_code_in_the_skip_thoughts_pickle_is_not_run(tmp_path, skip_thoughts):
+    class Payload:
+        def __reduce__(self):
+            return open, ("ran", "w")
+
+    write_pickled_npy(tmp_path / "utable.npy", pickle.dumps(Payload()))
+    with pytest.raises(VqaError, match="only arrays"):
+        pretrained.read(load_config(settings={"skip_thoughts": tmp_path}), ["<pad>", "<unk>", "red"])
+    assert not Path("ran").exists()
+
+
+def test_a_sentence_encoder_encodes_each_question_once_across_runs(store, photo, monkeypatch):
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        "what",
+        "color",
+        "is",
+        "the",
+        "wall",
+        "red",
+        "how",
+        "many",
+    ]
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained("bert")
+    Path("bert/vocab.txt").write_text("\n".join(words))
+    assert train(store, "a", "vqa2", epochs=30, sentence_encoder="bert")["accuracy"] > 80
+    assert vqa.load_run("a").ask(photo, "How many walls are there?")[0].answer == "1"
+    sentences.open_encoder.cache_clear()
+    monkeypatch.delattr(sentences.SentenceEncoder, "encode")
+    train(store, "b", "vqa2", sentence_encoder="bert")
+    assert vqa.evaluate("b")["questions"] == 48
