@@ -55,11 +55,12 @@ class FoldedConv:
         gain = gain * (variance + 1e-5).rsqrt()
         weight = state[f"{conv.name}.weight"].float() * gain[:, None, None, None]
         self.weight = weight.to(device, dtype, memory_format=torch.channels_last)
-        self.bias = (shift - mean * gain).to(device, dtype)
+        self.dtype, self.bias = dtype, (shift - mean * gain).to(device, dtype)
         self.stride, self.padding, self.groups = [conv.stride] * 2, [conv.kernel // 2] * 2, conv.groups
         self.kernel = self._plain
         if device.type == "cpu" and has_onednn():
-            self.kernel = self._onednn
+            # A rounded bias shifts every cell alike, so keep it in fp32 wherever oneDNN allows that.
+            self.kernel, self.bias = self._onednn, shift - mean * gain
         elif device.type == "cuda" and conv is not STEM:  # cuDNN's fused 7x7 is slower than its plain one
             self.kernel = self._cudnn
 
@@ -89,7 +90,7 @@ class FoldedConv:
                 x, self.weight, self.bias, *geometry, "relu" if relu else "none", [], ""
             )
         return ops._convolution_pointwise_.binary(
-            residual, x, self.weight, self.bias, *geometry, "add", None, "relu", [], ""
+            residual, x, self.weight, self.bias.to(self.dtype), *geometry, "add", None, "relu", [], ""
         )
 
 
@@ -109,9 +110,9 @@ class FusedResNet:
             self.blocks.append((path, block.shortcut and FoldedConv(block.shortcut, state, device, kind)))
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = F.max_pool2d(self.stem(x.to(self.stem.bias.dtype)), 3, 2, 1)
+        x = F.max_pool2d(self.stem(x.to(self.stem.dtype)), 3, 2, 1)
         for path, shortcut in self.blocks:
-            inner = x = x.to(path[0].bias.dtype)
+            inner = x = x.to(path[0].dtype)
             for conv in path[:-1]:
                 inner = conv(inner)
             x = path[-1](inner, shortcut(x, relu=False) if shortcut else x)

@@ -59,7 +59,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     init: Literal["pytorch", "he"] = "pytorch"
     layer_norm: bool = True
     residual: bool = True
-    dropout: Share = 0.2
+    dropout: Share = 0.3
     question_dropout: Share = 0.5
     word_dropout: Share = 0.1
 
@@ -69,7 +69,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     learning_rate: Annotated[float, Meta(gt=0)] = 2.5e-3
     schedule: Literal["one-cycle", "constant"] = "one-cycle"
     weight_decay: Amount | None = None
-    average_weights: Share = 0.15
+    average_weights: Share = 0.25
     precision: Literal["auto", "fp32"] = "auto"
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
     checkpoint_seconds: Amount = 300
@@ -78,8 +78,8 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         """Fill in what was left to depend on the amount of training data."""
         batch_size = self.batch_size or min(512, max(32, 2 ** round(math.log2(2 * math.sqrt(questions)))))
         steps = math.ceil(questions / batch_size)
-        epochs = self.epochs or max(12, min(100, round(700 / steps)))
-        decay = self.weight_decay if self.weight_decay is not None else round(min(1.0, 40 / steps), 4)
+        epochs = self.epochs or max(12, min(100, round(400 / steps)))
+        decay = self.weight_decay if self.weight_decay is not None else round(min(5.0, 160 / steps), 4)
         return msgspec.structs.replace(self, batch_size=batch_size, epochs=epochs, weight_decay=decay)
 
 
