@@ -68,6 +68,9 @@ def has_onednn() -> bool:
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. By default each big tensor is mapped and faulted in afresh,
     which costs more than most arithmetic on it."""
+    # Batches vary in shape, and oneDNN's caches of a thousand kernels would scatter through the heap.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "96")
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)

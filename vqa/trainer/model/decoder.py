@@ -96,7 +96,9 @@ class Decoder(nn.Module):
                 following[:, END + 1 :] = -torch.inf
             scores, best = (scores.view(-1, 1) + following).view(count, -1).topk(min(beam, kept * size))
             source = (best // size + kept * torch.arange(count, device=best.device)[:, None]).flatten()
-            said = torch.cat([said.flatten(0, 1)[source].unflatten(0, best.shape), (best % size)[..., None]], 2)
+            said = torch.cat(
+                [said.flatten(0, 1)[source].unflatten(0, best.shape), (best % size)[..., None]], 2
+            )
             state = state[source]
         return [
             {

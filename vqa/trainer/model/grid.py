@@ -28,24 +28,24 @@ def pool(stored: list[Tensor], dtype: torch.dtype) -> Pooled:
 
     uint8 is pooled first and scaled afterwards. That is exact, as no scale is negative.
     """
-    count, side, _, channels = stored[0].shape
-    device, exact = stored[0].device, torch.promote_types(dtype, torch.float32)
+    values, *affine = stored
+    (count, side, _, channels), device = values.shape, values.device
+    exact = torch.promote_types(dtype, torch.float32)
     edge = (side - torch.arange(0, side, 2, device=device)).clamp(max=2)
     cells = torch.outer(edge, edge).flatten().to(exact)
-    peaks, means = torch.empty(2, count, len(cells), channels, dtype=dtype, device=device)
-    overall = torch.empty(count, channels, dtype=exact, device=device)
+    peaks, sums = torch.empty(2, count, len(cells), channels, dtype=dtype, device=device)
     step = IMAGES_AT_ONCE_ON_CPU if device.type == "cpu" else count
-    for part in (slice(start, start + step) for start in range(0, count, step)):
-        values, *affine = (array[part] for array in stored)
-        scale, offset = (a[:, None] for a in affine) if affine else torch.eye(2, device=device)[0]
+    for part, peak, total in zip(values.split(step), peaks.split(step), sums.split(step), strict=True):
         if side % 2:  # repeating the last row and column changes neither a window's maximum nor its mean
-            values = torch.cat([values, values[:, -1:]], 1)
-            values = torch.cat([values, values[:, :, -1:]], 2)
-        sums = _windows(values.to(torch.int16 if affine else exact), torch.add).to(exact)
-        weighted = sums * (cells / 4)[:, None] if side % 2 else sums
-        mean = weighted.sum(1, keepdim=True) * scale / side**2 + offset
-        gain = (mean.square().mean(2, keepdim=True) + 1e-12).rsqrt()
-        scale, offset, overall[part] = scale * gain, offset * gain, (mean * gain)[:, 0]
-        peaks[part] = _windows(values, torch.maximum).to(exact).mul_(scale).add_(offset)
-        means[part] = sums.mul_(scale / 4).add_(offset)
-    return Pooled(peaks, means, overall, cells)
+            part = torch.cat([part, part[:, -1:]], 1)
+            part = torch.cat([part, part[:, :, -1:]], 2)
+        peak.copy_(_windows(part, torch.maximum))
+        total.copy_(_windows(part.to(torch.int16 if affine else exact), torch.add))
+    scale, offset = (array[:, None].to(exact) for array in affine) if affine else (1, 0)
+    weighted = sums * (cells / 4).to(dtype)[:, None] if side % 2 else sums
+    mean = weighted.sum(1, keepdim=True).to(exact) * scale / side**2 + offset
+    gain = (mean.square().mean(2, keepdim=True) + 1e-12).rsqrt()
+    scale, offset = (scale * gain).to(dtype), (offset * gain).to(dtype)
+    torch.addcmul(offset, peaks, scale, out=peaks)
+    torch.addcmul(offset, sums, scale / 4, out=sums)
+    return Pooled(peaks, sums, (mean * gain)[:, 0], cells)
