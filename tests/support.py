@@ -28,6 +28,7 @@ TINY_MODEL = {
     "batch_size": 16,
     "weight_decay": 0,
     "dropout": 0.05,
+    "image_dropout": 0.05,
     "question_dropout": 0.05,
     "learning_rate": 0.005,
 }

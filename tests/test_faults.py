@@ -186,6 +186,7 @@ def test_a_checkpoint_that_cannot_be_written_is_an_error(training):
 def test_two_processes_under_torchrun_train_as_one_and_score_each_question_once(store):
     exact = {
         "dropout": 0,
+        "image_dropout": 0,
         "question_dropout": 0,
         "word_dropout": 0,
         "precision": "fp32",

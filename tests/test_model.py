@@ -34,7 +34,9 @@ def seeded():
 
 def tiny(**settings):
     return load_config(
-        settings=TINY_MODEL | {"dropout": 0, "question_dropout": 0, "word_dropout": 0} | settings
+        settings=TINY_MODEL
+        | {"dropout": 0, "image_dropout": 0, "question_dropout": 0, "word_dropout": 0}
+        | settings
     )
 
 

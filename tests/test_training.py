@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import made
@@ -84,7 +85,7 @@ def test_best_and_last_are_both_kept(store, monkeypatch):
     train(store, "two", "vqa2", epochs=2, **steady)
     scores = iter([10, 30, 20])
     monkeypatch.setattr(
-        "vqa.trainer.train.summarise", lambda *_: {"accuracy": next(scores), "top5": 0, "questions": 1}
+        "vqa.trainer.loop.summarise", lambda *_: {"accuracy": next(scores), "top5": 0, "questions": 1}
     )
     assert train(store, "three", "vqa2", epochs=3, **steady)["best_epoch"] == 2
     torch.testing.assert_close(load_file("three/best.safetensors"), load_file("two/last.safetensors"))
@@ -260,3 +261,16 @@ def test_flags_beat_set_which_beats_the_file_which_beats_its_preset(tmp_path):
 
 def test_a_run_records_every_setting(run):
     assert json.loads((run / "run.json").read_text())["config"].keys() == set(load_config().__struct_fields__)
+
+
+def test_a_signal_during_validation_saves_and_the_resumed_run_validates_again(store, monkeypatch):
+    unbroken = train(store, "unbroken", "vqa2")
+    with monkeypatch.context() as patch, pytest.raises(VqaError, match="Saved at step 9"):
+        answer_all = loop.answer_all
+        patch.setattr(
+            loop, "answer_all", lambda *given: signal.raise_signal(signal.SIGTERM) or answer_all(*given)
+        )
+        train(store, "run", "vqa2")
+    assert not Run.open("run").history
+    assert vqa.train(out="run", resume=True)["accuracy"] == unbroken["accuracy"]
+    assert [record["epoch"] for record in Run.open("run").history] == [1, 2]

@@ -140,7 +140,7 @@ def info(
     """Show a store's recipe, counts, size and completeness."""
     result = vqa.open_store(store).info(verify)
     _print("info", result, as_json)
-    raise typer.Exit(1 if verify and not result["complete"] else 0)
+    raise typer.Exit(1 if result["damaged_chunks"] or (verify and not result["complete"]) else 0)
 
 
 @app.command()

@@ -15,6 +15,8 @@ SETTINGS = {
     "fusion_width": 512,
     "word_dropout": 0,
     "dropout": 0.1,
+    "image_dropout": 0.2,
+    "question_dropout": 0,
     "epochs": 5,
     "batch_size": 256,
 }

@@ -16,7 +16,7 @@ from vqa.data.linking import Linker
 from vqa.data.questions import require_question
 from vqa.data.readers import table as tables
 from vqa.errors import VqaError, at_least_one, some
-from vqa.hardware import cores, pick_device
+from vqa.hardware import pick_device
 from vqa.pipeline.decode import as_seen, decode, read_image_file
 from vqa.pipeline.encoder import NOT_FINITE, Encoder, resize
 from vqa.pipeline.find import scan
@@ -45,7 +45,10 @@ class Model:
         self._networks = [run.trained(self.device) for run in self.runs]
         self._encoders = {
             recipe: Encoder(
-                recipe, locate_for(recipe, str(weights) if weights else None), self.device, cores()
+                recipe,
+                locate_for(recipe, str(weights) if weights else None),
+                self.device,
+                torch.get_num_threads(),
             )
             for recipe in {run.recipe for run in self.runs}
         }

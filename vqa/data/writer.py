@@ -52,7 +52,8 @@ def damaged_chunks(store: Store) -> set[int]:
     if not store.chunks:
         return set()
     reported = {file.name for file in (store.path / layout.DAMAGED).glob("*")}
-    saved = (store.path / layout.IMAGES).stat().st_mtime_ns
+    records = [store.path / layout.IMAGES, store.path / layout.JOURNAL]
+    saved = max(file.stat().st_mtime_ns for file in records if file.exists())
     arrays = layout.arrays(store.recipe)
 
     def looks_untouched(chunk: int) -> bool:

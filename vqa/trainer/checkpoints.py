@@ -43,10 +43,11 @@ class Checkpoints:
         self, folder: Path, network: nn.Module, averaged: nn.Module, optimiser: Adam, writes: bool
     ) -> None:
         self.folder, self.writes = folder, writes
-        self._weights = averaged.state_dict()
+        # The parameters themselves, because cuDNN may move a GRU's weights to new storage.
+        self._weights = averaged.state_dict(keep_vars=True)
         self._state = self._weights | optimiser.state
         if averaged is not network:
-            self._state |= network.state_dict(prefix="unaveraged/")
+            self._state |= network.state_dict(prefix="unaveraged/", keep_vars=True)
         self._best: dict[str, Tensor] | None = None
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -57,7 +58,7 @@ class Checkpoints:
             return Progress()
         tensors, note = run.load_tensors(self.folder / run.RESUME)
         for name, tensor in self._state.items():
-            tensor.copy_(tensors[name])
+            tensor.detach().copy_(tensors[name])
         return msgspec.convert(note, Progress)
 
     def keep_as_best(self) -> None:

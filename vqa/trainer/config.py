@@ -60,8 +60,9 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     layer_norm: bool = True
     residual: bool = True
     dropout: Share = 0.3
-    question_dropout: Share = 0.5
-    word_dropout: Share = 0.1
+    image_dropout: Share | None = None
+    question_dropout: Share = 0.15
+    word_dropout: Share = 0.03
 
     # Optimisation
     epochs: Count | None = None
@@ -69,7 +70,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     learning_rate: Annotated[float, Meta(gt=0)] = 2.5e-3
     schedule: Literal["one-cycle", "constant"] = "one-cycle"
     weight_decay: Amount | None = None
-    average_weights: Share = 0.25
+    average_weights: Share = 0.2
     precision: Literal["auto", "fp32"] = "auto"
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
     checkpoint_seconds: Amount = 300
@@ -78,9 +79,13 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         """Fill in what was left to depend on the amount of training data."""
         batch_size = self.batch_size or min(512, max(32, 2 ** round(math.log2(2 * math.sqrt(questions)))))
         steps = math.ceil(questions / batch_size)
-        epochs = self.epochs or max(12, min(100, round(400 / steps)))
-        decay = self.weight_decay if self.weight_decay is not None else round(min(5.0, 160 / steps), 4)
-        return msgspec.structs.replace(self, batch_size=batch_size, epochs=epochs, weight_decay=decay)
+        scaled = {
+            "batch_size": batch_size,
+            "epochs": max(12, min(100, round(400 / steps))),
+            "weight_decay": round(min(3.0, 100 / steps), 4),  # so that weights fade over a few epochs
+            "image_dropout": 0.7 if questions < 50_000 else 0.5,  # 0.5 is MLB's, on full VQA
+        }
+        return msgspec.structs.replace(self, **{k: v for k, v in scaled.items() if getattr(self, k) is None})
 
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -97,6 +102,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "layer_norm": False,
         "residual": False,
         "dropout": 0.0,
+        "image_dropout": 0.0,
         "question_dropout": 0.0,
         "word_dropout": 0.0,
         "learning_rate": 1e-3,

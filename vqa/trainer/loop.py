@@ -5,21 +5,23 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from vqa.errors import Stopped, VqaError
 from vqa.hardware import has_bf16
 from vqa.progress import bar, say
 from vqa.trainer.batches import Examples, cut
-from vqa.trainer.checkpoints import Checkpoints, Progress
+from vqa.trainer.checkpoints import Checkpoints
 from vqa.trainer.model.network import Network
 from vqa.trainer.optimiser import Adam, average, learning_rate
 from vqa.trainer.run import Run
+from vqa.trainer.scoring import answer_all, summarise
 from vqa.trainer.team import Team
 
 STEPS_BETWEEN_CHECKS_ON_GPU = 20  # a check waits for the device
@@ -49,11 +51,8 @@ class Trainer:
         config = run.config
         assert config.epochs and config.batch_size and config.weight_decay is not None
         self.run, self.config, self.network, self.examples, self.team = run, config, network, examples, team
-        self.epochs, self.batch_size, self.questions = (
-            config.epochs,
-            config.batch_size,
-            len(examples.grids.image_of),
-        )
+        self.epochs, self.batch_size = config.epochs, config.batch_size
+        self.questions = len(examples.grids.image_of)
         self.steps_per_epoch = math.ceil(self.questions / self.batch_size)
         self.optimiser = Adam(network, config.weight_decay)
         # What is validated and saved: a moving average of the weights, if the config asks for one.
@@ -61,22 +60,22 @@ class Trainer:
         self.checkpoints = Checkpoints(run.path, network, self.averaged, self.optimiser, team.leads)
         self.progress = self.checkpoints.restore()
 
-    def fit(self, validate: Callable[[Network], dict[str, Any]], resumable: bool = True) -> Progress:
+    def fit(self, val: Examples, table: pa.Table, resumable: bool) -> Iterator[dict[str, Any]]:
+        """Train the epochs that remain, and yield each one's record."""
         progress, checkpoints = self.progress, self.checkpoints
         try:
             with _deferred_signals() as signals:
                 for epoch in range(len(progress.history) + 1, self.epochs + 1):
                     self._epoch(epoch, signals)
-                    self._record(epoch, validate(self.averaged))
-                    if epoch == self.epochs:
+                    answered = answer_all([(self.averaged, val)], table, self.team, lambda: bool(signals))
+                    if not answered:
+                        self._check(0, signals)
+                    yield self._record(epoch, summarise(answered, table))
+                    if epoch == self.epochs or (resumable and checkpoints.affordable):
                         checkpoints.save(progress, resumable)
-                    elif checkpoints.affordable and resumable:
-                        checkpoints.save(progress)
-                checkpoints.log(progress)
                 checkpoints.wait()
         finally:
             checkpoints.wait()
-        return progress
 
     def _epoch(self, epoch: int, signals: list[int]) -> None:
         config, progress, team, network = self.config, self.progress, self.team, self.network.train()
@@ -143,7 +142,7 @@ class Trainer:
             f"The loss is not finite at step {self.progress.step:,}.{kept} Train again with a lower --set learning_rate."
         )
 
-    def _record(self, epoch: int, scores: dict[str, Any]) -> None:
+    def _record(self, epoch: int, scores: dict[str, Any]) -> dict[str, Any]:
         self._require_finite_weights()
         progress = self.progress
         record = {
@@ -163,6 +162,7 @@ class Trainer:
             f"{progress.waited / progress.seconds:.0%} waiting for data"
         )
         progress.loss = progress.seconds = progress.waited = 0.0
+        return record
 
 
 def _seed(device: torch.device, *parts: int) -> None:

@@ -1,6 +1,6 @@
 """Answering a whole table, and scoring the answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -19,9 +19,15 @@ BATCH_SIZE = 256
 
 @torch.no_grad()
 def answer_all(
-    members: Sequence[tuple[Network, Examples]], table: pa.Table, team: Team
+    members: Sequence[tuple[Network, Examples]],
+    table: pa.Table,
+    team: Team,
+    cancelled: Callable[[], bool] = lambda: False,
 ) -> list[list[Answer]]:
-    """The five best answers to each question. In fp32, so that they do not depend on the batch."""
+    """The five best answers to each question; or nothing, if it is `cancelled` midway.
+
+    In fp32, so that the answers do not depend on how questions are batched.
+    """
     batches = cut(members[0][1].grids.image_of, BATCH_SIZE)[team.rank :: team.size]
     choices = table["choices"].to_pylist()
     answered: dict[int, list[Answer]] = {}
@@ -29,6 +35,8 @@ def answer_all(
         network.eval()
     with bar("Answering", sum(map(len, batches)), "questions") as advance:
         for rows, *views in zip(batches, *(examples.stream(batches) for _, examples in members), strict=True):
+            if cancelled():
+                break
             given = [choices[row] for row in rows]
             distributions = [
                 network.head.distribution(network(batch.inputs)[0], 5, given)
@@ -37,7 +45,7 @@ def answer_all(
             answered.update(zip(rows.tolist(), rank(distributions, given, 5, metric_of(table)), strict=True))
             advance(len(rows))
     answered = {row: answers for part in team.gather(answered) for row, answers in part.items()}
-    return [answered[row] for row in range(len(table))]
+    return [answered[row] for row in range(len(table))] if len(answered) == len(table) else []
 
 
 def first(answers: list[Answer]) -> str:

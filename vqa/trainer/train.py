@@ -1,10 +1,7 @@
 """`vqa train`: from a store and a config to a run folder."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from datetime import datetime
-from itertools import count
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +9,19 @@ import msgspec
 import numpy as np
 import torch
 
-from vqa.data.files import AnyPath, exclusive
+from vqa.data.files import AnyPath
 from vqa.data.images import PENDING
 from vqa.data.store import Store
 from vqa.errors import VqaError, optional
 from vqa.hardware import keep_freed_memory
 from vqa.progress import say, warn
-from vqa.trainer import pretrained, splits, text
+from vqa.trainer import folders, pretrained, splits, text
 from vqa.trainer.batches import Examples, Grids
 from vqa.trainer.config import Config, Settings, load_config
 from vqa.trainer.loop import Trainer
 from vqa.trainer.model.network import Network
 from vqa.trainer.run import DESCRIPTION, RESUME, Description, Run, Vocabulary
-from vqa.trainer.scoring import answer_all, summarise
 from vqa.trainer.team import Team, assemble
-
-RUNS, LOCK = Path("runs"), ".lock"
 
 
 def train(
@@ -51,7 +45,7 @@ def train(
     keep_freed_memory()
     logger = optional("torch.utils.tensorboard", "tensorboard") if tensorboard else None
     with assemble(device) as team:
-        path = Path(out).absolute() if out else _latest() if resume else None
+        path = Path(out).absolute() if out else folders.latest() if resume else None
         old = Run.open(path) if path and resume and (path / DESCRIPTION).exists() else None
         settings = load_config(config or (old.config if old else None), set, epochs=epochs, seed=seed)
         if old and config:
@@ -69,9 +63,9 @@ def train(
         if old:
             _require_same(old, run)
 
-        run.path = path or team.gather(_new_folder(dataset) if team.leads else Path())[0]
+        run.path = path or team.gather(folders.new(dataset) if team.leads else Path())[0]
         with (
-            _claimed(run.path, fresh=old is None) if team.leads else nullcontext(),
+            folders.claimed(run.path, fresh=old is None) if team.leads else nullcontext(),
             torch.random.fork_rng([]),
         ):
             run.description.store_from_run = os.path.relpath(store.path, run.path)
@@ -89,15 +83,14 @@ def train(
                     part.keep_on_device()
             val = Examples(val_grids, run.encode(chosen.val["question"].to_pylist()), settings.question_only)
             _announce(run, chosen, network, team)
-            progress = trainer.fit(
-                lambda model: summarise(answer_all([(model, val)], chosen.val, team), chosen.val), resumable
-            )
-            if logger and team.leads:
-                with logger.SummaryWriter(run.path / "tensorboard", purge_step=1) as writer:
-                    for record in progress.history:
+            logs = logger.SummaryWriter(run.path / "tensorboard") if logger and team.leads else None
+            with logs or nullcontext():
+                for record in trainer.fit(val, chosen.val, resumable):
+                    if logs:
                         for key in ("loss", "accuracy", "top5"):
-                            writer.add_scalar(key, record[key], record["epoch"])
+                            logs.add_scalar(key, record[key], record["epoch"])
 
+    progress = trainer.progress
     seconds = sum(record["seconds"] for record in progress.history)
     return {
         "run": str(run.path),
@@ -176,36 +169,6 @@ def _require_same(old: Run, new: Run) -> None:
         raise VqaError(
             f"The questions or images have changed since {old.path} was started. Use another --out."
         )
-
-
-def _latest() -> Path:
-    runs = sorted(RUNS.glob(f"*/{DESCRIPTION}"), key=lambda file: file.stat().st_mtime_ns)
-    if not runs:
-        raise VqaError(f"There is no run under {RUNS}/ to resume. Pass its folder as --out.")
-    return runs[-1].parent.absolute()
-
-
-def _new_folder(dataset: str) -> Path:
-    name = f"{dataset}-{datetime.now():%Y%m%d-%H%M%S}"
-    for number in count(1):
-        path = RUNS.absolute() / (name if number == 1 else f"{name}-{number}")
-        try:
-            path.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        break
-    return path
-
-
-@contextmanager
-def _claimed(path: Path, fresh: bool) -> Iterator[None]:
-    if fresh and path.exists() and not (path / LOCK).exists() and (path.is_file() or any(path.iterdir())):
-        raise VqaError(f"{path} exists. Choose another --out or, if it is a run, continue it with --resume.")
-    path.mkdir(parents=True, exist_ok=True)
-    with exclusive(path / LOCK, path):
-        if fresh and (path / DESCRIPTION).exists():
-            raise VqaError(f"{path} holds a run. Continue it with --resume, or choose another --out.")
-        yield
 
 
 def _announce(run: Run, chosen: splits.Splits, network: Network, team: Team) -> None:

@@ -46,7 +46,8 @@ class Network(nn.Module):
         )
         self.question = nn.Identity() if config.sentence_encoder else QuestionEncoder(config, words)
         self.question_norm = norm(asked, config.layer_norm)
-        self.question_dropout, self.dropout = Dropout(config.question_dropout), Dropout(config.dropout)
+        self.question_dropout = Dropout(config.question_dropout)
+        self.image_dropout = Dropout(config.image_dropout or 0)
         self.mixing = None if config.question_only else Mixing(config, channels, asked)
         self.fusion: nn.Module = QuestionOnly(asked, width)
         if self.mixing:
@@ -79,5 +80,5 @@ class Network(nn.Module):
             device = question.device.type
             dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else question.dtype
             seen, attention = self.mixing(pool(inputs.stored, dtype), question, inputs.seating)
-            seen = self.dropout(self.image_norm(seen))
+            seen = self.image_dropout(self.image_norm(seen))
         return self.hidden(self.fusion(seen, question)), attention

@@ -1,0 +1,45 @@
+"""The docs' commands and examples, on generated data with a tiny backbone and model."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import made
+from support import TINY_FLAGS, TINY_SETS, command
+
+from vqa.trainer.config import Config
+
+DOCS = Path(__file__).parents[1] / "docs"
+SHRUNK = {
+    "train": [*TINY_SETS, "--epochs=1"],
+    "ablate": [*TINY_SETS, "--epochs=1", "--seeds=1"],
+    "extract": TINY_FLAGS,
+}
+
+
+def blocks(page, language):
+    return "".join(re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL))
+
+
+def test_the_walkthroughs_run(tmp_path):
+    made.everything(tmp_path)
+    for line in blocks("walkthroughs.md", "bash").splitlines():
+        line, _, redirect = line.partition(" > ")
+        _, name, *arguments = shlex.split(line)
+        printed = command(name, *arguments, *SHRUNK.get(name, [])).stdout
+        if redirect:
+            Path(redirect).write_text(printed)
+    assert all(Path(file).exists() for file in ("look.png", "report.html", "ablation/ablation.csv"))
+    assert '"mutan"' in Path("runs/mutan/run.json").read_text()
+
+
+def test_the_store_examples_run(store, capsys):
+    shutil.copytree(store, "feats.zarr")
+    exec(blocks("store.md", "python"), {})
+    assert "torch.Size([32, 3, 3, 512])" in capsys.readouterr().out
+
+
+def test_every_setting_is_documented():
+    page = (DOCS / "training.md").read_text("utf-8")
+    assert [name for name in Config.__struct_fields__ if f"`{name}`" not in page] == []
