@@ -2,6 +2,7 @@
 
 import ast
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -98,3 +99,8 @@ def test_a_format_1_run_gives_the_answers_that_it_gave():
     )
     assert dict(answers) == pytest.approx(expected["probabilities"], abs=1e-3)
     assert vqa.evaluate(FIXTURES / "run-1", features=FIXTURES / "store-1")["accuracy"] == expected["accuracy"]
+
+
+def test_a_format_1_run_resumes():
+    shutil.copytree(FIXTURES, "copy")
+    assert vqa.train(out="copy/run-1", resume=True, epochs=21)["epochs"] == 21

@@ -274,3 +274,14 @@ def test_a_signal_during_validation_saves_and_the_resumed_run_validates_again(st
     assert not Run.open("run").history
     assert vqa.train(out="run", resume=True)["accuracy"] == unbroken["accuracy"]
     assert [record["epoch"] for record in Run.open("run").history] == [1, 2]
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(st.lists(st.text("ab' ?\t\u00a0猫é", max_size=12), min_size=1, max_size=6))
+def test_tokenising_by_distinct_pieces_equals_tokenising_each_question(questions):
+    words = text.Words(questions)
+    vocabulary = words.vocabulary(1)
+    ids = words.ids({word: n for n, word in enumerate(vocabulary)}).padded(np.arange(len(questions)))
+    assert [[vocabulary[n] for n in row if n] for row in ids] == [
+        text.tokenise(q) or ["<unk>"] for q in questions
+    ]

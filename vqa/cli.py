@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 import vqa
-from vqa.errors import Stopped, VqaError
+from vqa.errors import Stopped, VqaError, explain
 
 app = typer.Typer(
     help="Visual question answering on grid features: extract once, train again and again.",
@@ -361,12 +361,11 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, so that workers end too
     try:
         app(prog_name="vqa")
-    except (VqaError, OSError, MemoryError) as error:
+    except Exception as error:
         from vqa.progress import say
 
-        message = str(error) or "Out of memory. Use fewer --workers, or a smaller --set batch_size."
-        if isinstance(error, OSError) and error.strerror:
-            message = f"{error.filename or 'The system says'}: {error.strerror}. Fix that and run the command again."
+        if (message := explain(error)) is None:
+            raise
         say(message if isinstance(error, Stopped) else f"Error: {message}", "red")
         if "--json" in sys.argv:
             print(json.dumps({"error": message}))

@@ -137,6 +137,12 @@ def run_tasks(
             raise VqaError(
                 "Workers keep dying, most often for lack of memory. Run the command again with fewer --workers."
             ) from error
+        except (ImportError, RuntimeError) as error:
+            if not isinstance(error, ImportError) and "deserializ" not in str(error):
+                raise
+            raise VqaError(
+                "The scheduler or a worker cannot load vqa. Install this version on all of them."
+            ) from error
         except (CancelledError, ConnectionError, CommClosedError) as error:
             raise VqaError(
                 "The Dask scheduler went away. Run the command again; finished work is kept."

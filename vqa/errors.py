@@ -1,5 +1,6 @@
 """The exceptions that a user can cause, and helpers to word them."""
 
+import re
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from importlib import import_module
@@ -17,6 +18,17 @@ class Stopped(VqaError):
     def __init__(self, message: str, signal: int = 0) -> None:
         super().__init__(message)
         self.signal = signal
+
+
+def explain(error: Exception) -> str | None:
+    """What to tell the user, or None if this is a bug and deserves its traceback."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename or 'The system says'}: {error.strerror}. Fix that and run the command again."
+    if isinstance(error, VqaError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
+        return "Out of memory. Use fewer --workers, or a smaller --set batch_size."
+    return None
 
 
 def some(items: Collection[object], most: int = 5) -> str:

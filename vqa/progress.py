@@ -58,10 +58,11 @@ def bar(label: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
         done += count
         now = time.monotonic()
         rate = max(done, 1) / max(now - start, 1e-9)
-        progress.update(task, completed=done, rate=f"{rate:,.1f} {unit}/s")
+        speed = f"{rate:,.1f} {unit}/s" if rate >= 1 else f"{60 * rate:.1f} {unit}/min"
+        progress.update(task, completed=done, rate=speed)
         if progress.disable and now - logged > SECONDS_BETWEEN_LOG_LINES:
             logged = now
-            say(f"{label}: {done:,}/{total:,}, {rate:,.1f} {unit}/s, {(total - done) / rate:,.0f} s left")
+            say(f"{label}: {done:,}/{total:,}, {speed}, {(total - done) / rate:,.0f} s left")
 
     with progress:
         yield advance

@@ -1,6 +1,5 @@
 """Reading a feature store. Chunk files are memory-mapped, and each row is checked on first use."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -216,9 +215,7 @@ class Store:
             }
         return {
             "store": str(self.path),
-            "format_version": json.loads((self.path / "zarr.json").read_bytes())["attributes"][
-                "format_version"
-            ],
+            "format_version": read_json(self.path / "zarr.json")["attributes"]["format_version"],
             "recipe": msgspec.to_builtins(self.recipe),
             "images": self.states[DONE],
             **{state: self.states[state] for state in (PENDING, SKIPPED, REMOVED)},

@@ -5,11 +5,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from vqa.data import layout, writer
 from vqa.data.files import AnyPath
-from vqa.data.images import DONE, FAILED, PENDING, REMOVED, Image
+from vqa.data.images import DONE, FAILED, PENDING, REMOVED, Image, read_images
+from vqa.data.readers.source import Source
 from vqa.data.recipe import Recipe
-from vqa.data.store import Store
+from vqa.data.store import Store, read_recipe
 from vqa.errors import VqaError, at_least_one
 from vqa.hardware import gpus
 from vqa.pipeline import attach, plan, recipes
@@ -54,9 +57,9 @@ def extract(
     sources = attach.gather(beside, Path(questions) if questions is not None else None, name)
 
     with writer.locked(path):
-        store = Store(path) if writer.exists(path) else None
+        new = not writer.exists(path)
         recipe = recipes.resolve(
-            store.recipe if store else None,
+            None if new else read_recipe(path),
             backbone=backbone,
             weights=None if weights is None else str(weights),
             size=size,
@@ -64,28 +67,17 @@ def extract(
             dtype=dtype,
             precision=precision,
         )
-        known = table = store.images if store else []
-        if found:
-            table = plan.reconcile(known, found, writer.damaged_chunks(store) if store else set(), limit)
-        chunks = plan.pending_chunks(table) if found else {}
-        to_do = sum(map(len, chunks.values()))
+        table = _save_plan(path, recipe, found, sources, limit)
         reused = sum(image.state == DONE for image in table)
-        writer.require_room(path, recipe, to_do)
-        tables = attach.changed_tables(path, sources, table, renamed=table != known)
-        if found and store and (path / layout.JOURNAL).exists():
-            writer.save_images(path, recipe, known)  # so that the journal never meets a newer plan
-        if found:
-            writer.save_images(path, recipe, table)
-        while tables:
-            writer.save_questions(path, *tables.popitem())
-        if chunks:
-            say(f"Extracting {to_do:,} images with {recipe.backbone} ({recipe.weights}) at {recipe.size} px.")
+        if found and any(image.state == PENDING for image in table):
+            del found, table  # the work runs from the mapped plan, so that memory does not grow with it
             try:
-                _run(path, recipe, chunks, device, workers, scheduler, slots)
+                _run(path, recipe, device, workers, scheduler, slots)
             except VqaError:
-                if store is None and not (path / layout.JOURNAL).exists():
+                if new and not (path / layout.JOURNAL).exists():
                     (path / "zarr.json").unlink()  # nothing was made, so no recipe is binding yet
                 raise
+            table = read_images(path)
             writer.save_images(path, recipe, table)
 
     done = sum(image.state == DONE for image in table)
@@ -104,38 +96,50 @@ def extract(
     }
 
 
+def _save_plan(
+    path: Path, recipe: Recipe, found: list[Image], sources: list[Source], limit: int | None
+) -> list[Image]:
+    """Write the images table and the question tables, once all of them are known to be good."""
+    store = Store(path) if writer.exists(path) else None
+    known = table = store.images if store else []
+    if found:
+        table = plan.reconcile(known, found, writer.damaged_chunks(store) if store else set(), limit)
+        writer.require_room(path, recipe, sum(image.state == PENDING for image in table))
+    tables = attach.changed_tables(path, sources, table, renamed=table != known)
+    if found:
+        if (path / layout.JOURNAL).exists():
+            writer.save_images(path, recipe, known)  # so that the journal never meets a newer plan
+        writer.save_images(path, recipe, table)
+    for name, questions in tables.items():
+        writer.save_questions(path, name, questions)
+    return table
+
+
 def _run(
-    path: Path,
-    recipe: Recipe,
-    chunks: dict[int, list[Image]],
-    device: str,
-    workers: int | None,
-    scheduler: str | None,
-    slots: int,
+    path: Path, recipe: Recipe, device: str, workers: int | None, scheduler: str | None, slots: int
 ) -> None:
     from vqa import cluster
     from vqa.pipeline import task
 
+    pending = plan.Pending(path)
+    pa.default_memory_pool().release_unused()
+    say(
+        f"Extracting {pending.images:,} images with {recipe.backbone} ({recipe.weights}) at {recipe.size} px."
+    )
     # A local worker sees only its own card, whatever that card's number is here.
     job = task.Job(path, recipe, locate_for(recipe), device if scheduler else device.partition(":")[0])
-    calls = ((job, chunk, {image.row: image.path for image in todo}) for chunk, todo in chunks.items())
+    calls = ((job, chunk, pending.paths(chunk)) for chunk in pending.chunks)
     with (
-        cluster.connect(scheduler, device, workers, len(chunks), slots, BYTES_PER_WORKER) as client,
-        bar("Extracting", sum(map(len, chunks.values())), "images") as advance,
+        cluster.connect(scheduler, device, workers, len(pending.chunks), slots, BYTES_PER_WORKER) as client,
+        bar("Extracting", pending.images, "images") as advance,
     ):
         try:
             for host, outcomes in cluster.run_tasks(client, task.extract_chunk, calls, slots):
-                by_row = {outcome.row: outcome for outcome in outcomes}
-                settled = [
-                    (image, by_row[image.row or 0]) for image in chunks[outcomes[0].row // layout.CHUNK_ROWS]
-                ]
-                for image, outcome in settled:
-                    if outcome.failure == task.NOT_FOUND and Path(image.path).exists():
-                        raise cluster.unseen(image.path, host)
+                for row in (outcome.row for outcome in outcomes if outcome.failure == task.NOT_FOUND):
+                    if (file := Path(pending.paths(row // layout.CHUNK_ROWS)[row])).exists():
+                        raise cluster.unseen(file, host)
                 writer.record(path, outcomes)
-                for image, outcome in settled:
-                    image.settle(outcome)
-                advance(len(settled))
+                advance(len(outcomes))
         finally:
             if scheduler:
                 with suppress(Exception):  # the scheduler may be what failed

@@ -4,11 +4,14 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+import pyarrow.compute as pc
 import xxhash
 from msgspec.structs import replace
 
+from vqa.data.files import map_table
 from vqa.data.images import DONE, PENDING, REMOVED, SKIPPED, Image
-from vqa.data.layout import CHUNK_ROWS
+from vqa.data.layout import CHUNK_ROWS, IMAGES
 from vqa.errors import VqaError, some
 from vqa.pipeline.decode import read_image_file
 
@@ -109,9 +112,21 @@ def reconcile(known: list[Image], found: list[Image], damaged: set[int], limit: 
     return found + sorted(others, key=lambda image: image.state == REMOVED)
 
 
-def pending_chunks(images: list[Image]) -> dict[int, list[Image]]:
-    chunks: dict[int, list[Image]] = {}
-    for image in images:
-        if image.state == PENDING and image.row is not None:
-            chunks.setdefault(image.row // CHUNK_ROWS, []).append(image)
-    return dict(sorted(chunks.items()))
+class Pending:
+    """The images still to do in a saved plan, by chunk."""
+
+    def __init__(self, store: Path) -> None:
+        self._table = map_table(store / IMAGES).select(["row", "folder", "name", "state"])
+        lines = pc.indices_nonzero(pc.equal(self._table["state"], PENDING)).to_numpy()
+        chunks = self._table["row"].take(lines).to_numpy() // CHUNK_ROWS
+        order = np.argsort(chunks, kind="stable")
+        numbers, starts = np.unique(chunks[order], return_index=True)
+        self.images = len(lines)
+        self.chunks = dict(zip(numbers.tolist(), np.split(lines[order], starts[1:]), strict=True))
+
+    def paths(self, chunk: int) -> dict[int, str]:
+        """Each row's file."""
+        return {
+            line["row"]: f"{line['folder']}/{line['name']}"
+            for line in self._table.take(self.chunks[chunk]).to_pylist()
+        }

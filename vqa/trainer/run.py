@@ -18,7 +18,7 @@ from vqa.data.store import Store
 from vqa.errors import VqaError
 from vqa.trainer.config import Config
 from vqa.trainer.model.network import Network
-from vqa.trainer.text import Ragged, tokenise, word_ids
+from vqa.trainer.text import Ragged, Words
 
 FORMAT_VERSION = 1
 DESCRIPTION, VOCABULARY, METRICS = "run.json", "vocabulary.json", "metrics.jsonl"
@@ -145,7 +145,7 @@ class Run:
     def encode(self, questions: list[str], remember: bool = True) -> Ragged | np.ndarray:
         """Questions as the network takes them. `remember` keeps sentence vectors on disk for other runs."""
         if not self.config.sentence_encoder:
-            return word_ids(list(map(tokenise, questions)), self._word_ids)
+            return Words(questions).ids(self._word_ids)
         from vqa.trainer.sentences import open_encoder
 
         encoder = open_encoder(self.config.sentence_encoder)

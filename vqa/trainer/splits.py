@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
@@ -30,9 +31,11 @@ class Splits:
         """Changes if any question, answer or image here does."""
         digest = xxhash.xxh3_64()
         for table in (self.train, self.val):
+            names = table["image"].combine_chunks().dictionary_encode()
+            images = np.array([image.digest for image in store.find(names.dictionary.to_pylist())], "<u8")
+            digest.update(images[names.indices.to_numpy()].data)
             for texts in (table["question"], pc.binary_join(table["answers"], "\t")):
                 digest.update("\n".join(texts.to_pylist()).encode())
-            digest.update(str([image.digest for image in store.find(table["image"].to_pylist())]).encode())
         return digest.hexdigest()
 
 

@@ -45,13 +45,28 @@ class Ragged:
         return padded
 
 
-def word_vocabulary(questions: Sequence[list[str]], least: int) -> list[str]:
-    counts = Counter(chain.from_iterable(questions))
-    return ["<pad>", "<unk>", *sorted(word for word, count in counts.items() if count >= least)]
+class Words:
+    """Many questions, tokenised. No token spans a space, so each distinct piece is tokenised only once."""
 
+    def __init__(self, questions: list[str]) -> None:
+        pieces = pc.ascii_split_whitespace(pa.array(questions, pa.string()))
+        distinct = pieces.flatten().dictionary_encode()
+        tokens = pa.array(map(tokenise, distinct.dictionary.to_pylist()), pa.list_(pa.string()))
+        tokens = tokens.take(distinct.indices)
+        encoded = tokens.flatten().dictionary_encode()
+        self._distinct, self._indices = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+        self._starts = tokens.offsets.to_numpy()[pieces.offsets.to_numpy()]
 
-def word_ids(questions: Sequence[list[str]], ids: dict[str, int]) -> Ragged:
-    return Ragged.of([[ids.get(word, UNKNOWN) for word in words] or [UNKNOWN] for words in questions])
+    def vocabulary(self, least: int) -> list[str]:
+        counts = zip(self._distinct, np.bincount(self._indices), strict=True)
+        return ["<pad>", "<unk>", *sorted(word for word, count in counts if count >= least)]
+
+    def ids(self, known: dict[str, int]) -> Ragged:
+        """A question with no words at all gets one unknown word."""
+        values = np.array([known.get(word, UNKNOWN) for word in self._distinct], np.int64)[self._indices]
+        lengths = np.diff(self._starts)
+        values = np.insert(values, self._starts[:-1][lengths == 0], UNKNOWN)
+        return Ragged(values, np.append(0, lengths.clip(1).cumsum()))
 
 
 def answer_key(answer: str, metric: str) -> str:

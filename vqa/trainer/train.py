@@ -111,8 +111,8 @@ def _prepare(
 ) -> tuple[Run, Examples, pretrained.Start | None]:
     """Build the vocabularies, and settle what the config left to the data and to pretrained files."""
     questions, references = chosen.train["question"].to_pylist(), chosen.train["answers"]
-    tokens = [] if config.sentence_encoder else list(map(text.tokenise, questions))
-    words = text.word_vocabulary(tokens, config.min_word_count)
+    tokens = text.Words([] if config.sentence_encoder else questions)
+    words = tokens.vocabulary(config.min_word_count)
     answers = text.answer_vocabulary(references, chosen.from_main_set, config.answers, chosen.metric)
     targets = text.soft_targets(references, answers, chosen.metric)
     config, start, sha256 = config.scaled_to(len(questions)), None, None
@@ -141,7 +141,7 @@ def _prepare(
         sentence_encoder_sha256=sha256,
         held_out=chosen.held_out,
     )
-    encoded = asked if sha256 else text.word_ids(tokens, {word: index for index, word in enumerate(words)})
+    encoded = asked if sha256 else tokens.ids({word: index for index, word in enumerate(words)})
     return (
         Run(Path(), description, Vocabulary(words, answers)),
         Examples(grids, encoded, config.question_only, targets),
