@@ -359,6 +359,7 @@ def download(
 def main() -> None:
     """The one place where errors are printed."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwind, so that workers end too
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="vqa")
     except Exception as error:

@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from vqa.data.files import replacing
 from vqa.errors import VqaError
@@ -29,10 +29,11 @@ def panel(picture: Image.Image, weights: np.ndarray) -> Image.Image:
     The backbone saw the whole picture squeezed into a square, so the grid is stretched back over it.
     """
     zoom = max(1, SMALLEST // max(picture.size))
-    picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST)
-    strength = Image.fromarray((weights / weights.max()).astype(np.float32))
-    strength = strength.resize(picture.size, Image.Resampling.BICUBIC)
-    lit = np.asarray(strength).clip(0, 1)[..., None] ** 0.6
+    picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.BILINEAR)
+    strength = Image.fromarray((255 * weights / weights.max()).astype(np.uint8))
+    soften = ImageFilter.GaussianBlur([0.7 * side / len(weights) for side in picture.size])
+    blurred = np.asarray(strength.resize(picture.size, Image.Resampling.NEAREST).filter(soften))
+    lit = (blurred / blurred.max())[..., None] ** 0.6
     shade = 0.22 * np.asarray(picture) + np.array([8, 12, 28])
     return Image.fromarray((lit * np.asarray(picture) + (1 - lit) * shade).astype(np.uint8))
 

@@ -107,6 +107,8 @@ def _examine(examination: Examination, split: str, device: str) -> tuple[dict[st
         kind: {name: interval(part) for name, part in metric.group(scores, table[kind].to_pylist()).items()}
         for kind in ("answer_type", "question_type")
     }
+    if types["question_type"] == types["answer_type"]:
+        types["question_type"] = {}
     summary = {
         "questions": len(table),
         "accuracy": metric.percent(scores),

@@ -202,7 +202,7 @@ def read(path: Path, need_answers: bool = True) -> list[Question]:
             raise VqaError(f"{where}: a training question needs an answer. Add one, or remove the row.")
         questions.append(
             Question(
-                text["question_id"] or position,
+                re.sub(r"^(\d+)\.0$", r"\1", text["question_id"]) or position,  # pandas writes 12.0
                 text["image"],
                 text["question"],
                 answers,
