@@ -55,8 +55,7 @@ def has_bf16(device: "torch.device") -> bool:
 
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    has = torch.cpu.get_capabilities()
-    return has_onednn() and bool(has.get("avx512_bf16") or has.get("amx_bf16"))
+    return has_onednn() and torch.cpu._is_avx512_bf16_supported()
 
 
 def has_onednn() -> bool:
