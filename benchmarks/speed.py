@@ -22,10 +22,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from vqa import load_run, open_store
 from vqa.hardware import has_bf16, keep_freed_memory, pick_device
 from vqa.pipeline.architectures import RESNETS, STEM
-from vqa.trainer.batches import Examples, Grids, cut
+from vqa.trainer.batches import Examples, cut
+from vqa.trainer.grids import Grids
 from vqa.trainer.model.layers import times_transposed
 from vqa.trainer.run import Run
-from vqa.transfer import Lane
 
 DEVICE = pick_device("auto")
 ON_GPU = DEVICE.type == "cuda"
@@ -73,7 +73,7 @@ def flops_a_question(folder: str) -> float:
     rows = cut(examples.grids.image_of, trained.config.batch_size, np.random.default_rng(0))[0]
     with FlopCounterMode(display=False) as counter:
         with torch.autocast("cpu", torch.bfloat16):
-            logits = network.head.output(network(examples.batch(rows, Lane(cpu)).inputs)[0])
+            logits = network.head.output(network(examples.batch(rows).inputs)[0])
         logits.sum().backward()
     return counter.get_total_flops() / len(rows)
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import psutil
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -15,6 +16,7 @@ import vqa
 from vqa import cluster
 
 VQA = [sys.executable, "-m", "vqa"]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 TINY_RECIPE = {"backbone": "resnet18", "weights": "random", "size": 96}
 TINY_FLAGS = [f"--{flag}={value}" for flag, value in TINY_RECIPE.items()]
 TINY_MODEL = {

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import made
 import numpy as np
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 from safetensors.torch import save_file
-from support import extract
+from support import DEVICES, extract
 from torchvision.transforms import v2
 
 from vqa import VqaError, open_store
@@ -22,8 +23,6 @@ from vqa.data.store import dequantise
 from vqa.pipeline import decode, resnet
 from vqa.pipeline.architectures import RESNETS
 from vqa.pipeline.encoder import Encoder, quantise
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def plain_resnet(name):
@@ -82,6 +81,16 @@ def test_features_match_plain_torchvision(tmp_path, name, device):
     np.testing.assert_allclose(open_store("exact").read(["a.png"])[0], expected, atol=2e-4 * expected.max())
     extract("in", "default", backbone=name, weights="w.pth", device=device)
     assert cosine(open_store("default").read(["a.png"])[0], expected) >= 0.999
+
+
+@pytest.mark.gpu
+def test_replayed_batches_equal_launched_ones(store):
+    recipe, device = open_store(store).recipe, torch.device("cuda")
+    batches = list(map(list, torch.randint(256, (6, 32, 96, 96, 3), dtype=torch.uint8).numpy()))
+    with ThreadPoolExecutor(3) as threads:
+        replayed = list(threads.map(Encoder(recipe, None, device, 1), batches))
+    for pictures, rows in zip(batches, replayed, strict=True):
+        np.testing.assert_equal(rows, Encoder(recipe, None, device, 1)(pictures))
 
 
 def test_the_unfused_kernels_give_the_same(monkeypatch):
@@ -160,7 +169,7 @@ def test_features_that_overflow_are_never_stored(tmp_path):
 
 def test_the_batch_shrinks_when_the_device_is_out_of_memory(store):
     encoder = Encoder(open_store(store).recipe, None, torch.device("cpu"), 1)
-    pixels = list(torch.randint(256, (9, 96, 96, 3), dtype=torch.uint8))
+    pixels = list(torch.randint(256, (9, 96, 96, 3), dtype=torch.uint8).numpy())
     expected, network = encoder(pixels), encoder.network
 
     def cramped(x):

@@ -1,11 +1,15 @@
 import json
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from support import command, command_json
 
 import vqa
+from vqa import open_store
 from vqa.data import metric, wups
+from vqa.trainer.ranking import Answer
+from vqa.trainer.scoring import Marker
 
 OFFICIAL = Path(__file__).parent / "official-metric"
 EXPECTED, RESULTS, ANNOTATIONS = (
@@ -54,10 +58,12 @@ def test_daquar_answers_are_sets():
     assert metric.accuracy("book", ["book, pen"], "set") == 0
 
 
-def test_top5_asks_for_the_commonest_reference():
-    references = ["cat"] * 6 + ["dog"] * 4
-    assert metric.in_top(["a", "b", "c", "d", "cat"], references)
-    assert not metric.in_top(["dog"], references)
+def test_top5_asks_for_the_commonest_reference(store):
+    table = open_store(store).questions("vqa2")[:1]
+    references = pa.array([["cat"] * 6 + ["dog"] * 4])
+    marker = Marker(table.set_column(table.column_names.index("answers"), "answers", references))
+    assert marker.top5([[Answer(answer, 0.2) for answer in ("a", "b", "c", "d", "The cat.")]]) == 100
+    assert marker.top5([[Answer("dog", 1)]]) == 0
 
 
 def test_wups_takes_the_worse_direction_and_shrinks_weak_matches():

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import TINY_MODEL
+from support import DEVICES, TINY_MODEL
 from torch.nn import functional as F
 
 from vqa.pipeline.encoder import quantise
@@ -19,6 +19,7 @@ from vqa.trainer.model.fusion import Mlb, Mutan
 from vqa.trainer.model.grid import pool
 from vqa.trainer.model.mixing import Mixing
 from vqa.trainer.model.network import Inputs, Network
+from vqa.trainer.model.nodes import by_length
 from vqa.trainer.model.question import QuestionEncoder
 from vqa.trainer.optimiser import Adam
 
@@ -41,7 +42,7 @@ def tiny(**settings):
 
 
 def inputs(stored, device="cpu"):
-    return Inputs.of([part.to(device) for part in stored], IMAGE_OF, TOKENS.numpy(), lambda t: t.to(device))
+    return Inputs.of([part.to(device) for part in stored], IMAGE_OF, TOKENS.numpy(), torch.device(device))
 
 
 def assert_same(fast, literal, *leaves):
@@ -58,7 +59,7 @@ def literal_states(encoder, words):
     (w_r, w_z, w_n), (u_r, u_z, u_n), (b_r, b_z, b_n), (c_r, c_z, c_n) = (
         p.chunk(3) for p in encoder.gru.parameters()
     )
-    states = [torch.zeros(len(b_r), dtype=torch.float64)]
+    states = [torch.zeros_like(b_r)]
     for x in encoder.embedding.weight[words[words > 0]]:
         h = states[-1]
         r, z = torch.sigmoid(w_r @ x + b_r + u_r @ h + c_r), torch.sigmoid(w_z @ x + b_z + u_z @ h + c_z)
@@ -66,19 +67,24 @@ def literal_states(encoder, words):
     return torch.stack(states[1:])
 
 
-@pytest.mark.parametrize("route", ["by_prefix", "packed"])
+@pytest.mark.parametrize(
+    "route", ["by prefix", "by length", "with room to spare", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 @pytest.mark.parametrize("pooling", ["last", "max"])
 @pytest.mark.parametrize("self_attention", [False, True])
 def test_question_encoder_and_eq_9_whatever_the_padding(self_attention, pooling, route):
     encoder = QuestionEncoder(tiny(self_attention=self_attention, question_pooling=pooling), 8).double()
-    encoder.by_prefix = getattr(encoder, route)
+    device = torch.device("cuda" if route == "cuda" else "cpu")
+    sizes = np.array([6, 6, 4, 4, 1]) if route == "with room to spare" else None
+    asked = F.pad(TOKENS, (0, 3)) if route == "by prefix" else by_length(TOKENS.numpy(), device, sizes)
+    encoder.to(device)
     literal = []
     for words in TOKENS:
         h = literal_states(encoder, words)
         if self_attention:
             h = torch.softmax(h @ h.T / math.sqrt(h.shape[1]), 1) @ (h @ encoder.attention.value.weight.T)
         literal.append(h[-1] if pooling == "last" else h.amax(0))
-    assert_same(encoder(F.pad(TOKENS, (0, 3))), torch.stack(literal), *encoder.parameters())
+    assert_same(encoder(asked), torch.stack(literal), *encoder.parameters())
 
 
 def literal_mixing(block, kind, b, grid, question):
@@ -222,7 +228,7 @@ def test_adam_is_torchs():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("half", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"fusion": "mutan", "self_attention": True, "answer": "decoder"}])
 def test_working_precision_gives_the_gradient_of_float64(settings, half, device):

@@ -11,25 +11,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import TINY_MODEL, extract, same_weights, train
+from support import DEVICES, TINY_MODEL, extract, same_weights, train
 
 import vqa
 from vqa import VqaError, open_store
 from vqa.trainer import loop, splits, text
-from vqa.trainer.batches import Grids, cut
 from vqa.trainer.config import load_config
 from vqa.trainer.run import Run
-
-
-@settings(derandomize=True, max_examples=100, deadline=None)
-@given(st.lists(st.integers(0, 20), min_size=1, max_size=200), st.integers(1, 40), st.integers(0, 9))
-def test_each_question_comes_once_an_epoch_beside_its_images_others(images, size, seed):
-    image_of = np.array(images)
-    batches = cut(image_of, size, np.random.default_rng(seed))
-    order = np.concatenate(batches)
-    assert sorted(order) == list(range(len(images)))
-    assert all(0 < len(batch) <= size for batch in batches)
-    assert np.count_nonzero(np.diff(image_of[order])) == len(set(images)) - 1
 
 
 def test_soft_targets_follow_the_official_score():
@@ -71,10 +59,11 @@ def test_the_paper_preset_trains(store):
     assert load_file("run/best.safetensors")["question.gru.weight_ih_l0"].shape == (3 * 2400, 620)
 
 
-def test_one_seed_gives_one_result_and_leaves_the_callers_generator_alone(store):
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_seed_gives_one_result_and_leaves_the_callers_generator_alone(store, device):
     before = torch.get_rng_state()
     for name, seed in [("a", 1), ("b", 1), ("c", 2)]:
-        vqa.train(store, "vqa2", set=TINY_MODEL, epochs=2, seed=seed, out=name, device="cpu")
+        vqa.train(store, "vqa2", set=TINY_MODEL, epochs=2, seed=seed, out=name, device=device)
     assert same_weights("a/last.safetensors", "b/last.safetensors")
     assert not same_weights("a/last.safetensors", "c/last.safetensors")
     assert torch.equal(before, torch.get_rng_state())
@@ -85,20 +74,30 @@ def test_best_and_last_are_both_kept(store, monkeypatch):
     train(store, "two", "vqa2", epochs=2, **steady)
     scores = iter([10, 30, 20])
     monkeypatch.setattr(
-        "vqa.trainer.loop.summarise", lambda *_: {"accuracy": next(scores), "top5": 0, "questions": 1}
+        "vqa.trainer.loop.Marker.summarise", lambda *_: {"accuracy": next(scores), "top5": 0, "questions": 1}
     )
     assert train(store, "three", "vqa2", epochs=3, **steady)["best_epoch"] == 2
     torch.testing.assert_close(load_file("three/best.safetensors"), load_file("two/last.safetensors"))
     assert not same_weights("three/best.safetensors", "three/last.safetensors")
 
 
-def test_features_kept_on_the_device_give_the_same_model(store, monkeypatch):
-    for name, fits in [("streamed", False), ("resident", True)]:
-        monkeypatch.setattr(Grids, "fits_on_device", lambda _, fits=fits: fits)
-        train(store, name, "vqa2", precision="fp32")
-    torch.testing.assert_close(
-        load_file("resident/last.safetensors"), load_file("streamed/last.safetensors"), atol=1e-3, rtol=0
-    )
+@pytest.mark.gpu
+def test_features_kept_on_the_gpu_give_the_same_model(store, monkeypatch):
+    train(store, "resident", "vqa2")
+    monkeypatch.setattr("vqa.trainer.grids.MOST_OF_FREE_MEMORY", 0)
+    train(store, "streamed", "vqa2")
+    assert same_weights("resident/last.safetensors", "streamed/last.safetensors")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "changes", [{}, {"fusion": "mutan", "self_attention": True}, {"question_only": True}]
+)
+def test_replayed_steps_give_the_model_of_launched_ones(store, monkeypatch, changes):
+    train(store, "replayed", "vqa2", **changes)
+    monkeypatch.setattr("vqa.trainer.gradients.Replay", lambda function: function)
+    train(store, "launched", "vqa2", **changes)
+    assert same_weights("replayed/last.safetensors", "launched/last.safetensors")
 
 
 def test_a_run_is_never_overwritten_and_resumes_only_as_it_began(own_store, tmp_path):

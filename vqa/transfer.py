@@ -1,30 +1,61 @@
-"""Copies to and from a GPU that overlap its work. On a CPU they are no copies at all."""
+"""Copies to and from a GPU that overlap its work. On a CPU they copy no more than they must."""
 
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
 import torch
 from torch import Tensor
 
 
-class Lane:
-    """A side stream for one helper thread. Its calls block that thread alone."""
+@cache
+def _side_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def upload(self, tensor: Tensor) -> Tensor:
-        if self.stream is None:
-            return tensor
-        with torch.cuda.stream(self.stream):
-            moved = tensor.pin_memory().to(self.device, non_blocking=True)
-        moved.record_stream(torch.cuda.default_stream(self.device))  # where it will be used
-        self.stream.synchronize()
-        return moved
+def _finish(stream: torch.cuda.Stream) -> Callable[[], None]:
+    """A function that waits for what the stream holds now, asleep, so that its core can decode."""
+    return stream.record_event(torch.cuda.Event(blocking=True)).synchronize
 
-    def download(self, tensors: list[Tensor]) -> list[Tensor]:
-        if self.stream is None:
-            return tensors
-        self.stream.wait_stream(torch.cuda.default_stream(self.device))
-        with torch.cuda.stream(self.stream):
-            moved = [tensor.to("cpu", non_blocking=True) for tensor in tensors]  # into pinned memory
-        self.stream.synchronize()
-        return moved
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """For small arrays. The copy queues behind the device's work, and the caller does not wait."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def upload_rows(rows: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    """Large arrays, stacked. The copy runs beside the device's work, and only the calling thread waits."""
+    if device.type != "cuda":
+        return torch.from_numpy(np.stack(rows))
+    stream = _side_stream(device, "up")
+    with torch.cuda.stream(stream):
+        pinned = torch.empty(
+            len(rows), *rows[0].shape, dtype=getattr(torch, rows[0].dtype.name), pin_memory=True
+        )
+        np.stack(rows, out=pinned.numpy())
+        moved = pinned.to(device, non_blocking=True)
+    moved.record_stream(torch.cuda.default_stream(device))  # where it will be used
+    _finish(stream)()
+    return moved
+
+
+def download(tensors: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+    """Start copies to main memory, after the work queued so far. The function returned waits for them."""
+    device = tensors[0].device
+    if device.type != "cuda":
+        copies = [tensor.clone() for tensor in tensors]
+        return lambda: copies
+    stream = _side_stream(device, "down")
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]  # into pinned memory
+    for tensor in tensors:
+        tensor.record_stream(stream)
+    finish = _finish(stream)
+
+    def arrived() -> list[Tensor]:
+        finish()
+        return copies
+
+    return arrived

@@ -85,8 +85,8 @@ class Model:
         outputs, image_of = [], np.zeros(len(questions), np.int64)
         for run, network, stored in zip(self.runs, self._networks, self._look(image)[1], strict=True):
             asked = run.encode(questions, remember=False)
-            asked = asked.padded(np.arange(len(questions))) if isinstance(asked, Ragged) else asked
-            outputs.append(network(Inputs.of(stored, image_of, asked, lambda tensor: tensor.to(self.device))))
+            asked = asked.padded() if isinstance(asked, Ragged) else asked
+            outputs.append(network(Inputs.of(stored, image_of, asked, self.device)))
         return outputs
 
     @torch.no_grad()

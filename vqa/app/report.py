@@ -18,12 +18,12 @@ from vqa.data.files import AnyPath, write_text
 from vqa.errors import VqaError
 from vqa.pipeline.decode import decode, read_image_file
 from vqa.progress import warn
-from vqa.trainer.batches import Examples, Grids
+from vqa.trainer.batches import Examples
 from vqa.trainer.evaluate import Examination, Runs, open_runs
+from vqa.trainer.grids import Grids
 from vqa.trainer.ranking import Answer
 from vqa.trainer.run import Run, best_epoch
-from vqa.trainer.scoring import first, question_scores
-from vqa.transfer import Lane
+from vqa.trainer.scoring import Marker, first
 
 EXAMPLES, CONFUSIONS, THUMBNAIL = 6, 10, 320
 
@@ -70,7 +70,7 @@ def _illustrate(examination: Examination, table: pa.Table) -> list[list[str]]:
     """For each question, its picture and then the mean of its glimpses, as far as there are any."""
     run, store, cpu = examination.runs[0], examination.stores[0], torch.device("cpu")
     examples = Examples(Grids(store, table, cpu), run.encode(table["question"].to_pylist()))
-    attention = run.trained(cpu)(examples.batch(np.arange(len(table)), Lane(cpu)).inputs)[1]
+    attention = run.trained(cpu)(examples.batch(np.arange(len(table))).inputs)[1]
     drawn: list[list[str]] = []
     for index, image in enumerate(store.find(table["image"].to_pylist())):
         try:
@@ -90,7 +90,8 @@ def _examine(examination: Examination, split: str, device: str) -> tuple[dict[st
     """A run's scores, and the details that only the page shows."""
     table = examination.answered_questions(split)
     answered = examination.answer(table, device)
-    scores, hits = question_scores(answered, table)
+    marker = Marker(table)
+    scores = marker.scores(answered)
     shuffled = np.random.default_rng(0).permutation(len(table))
     correct = np.array(scores)[shuffled] >= 0.5
     wrong = shuffled[~correct]
@@ -112,7 +113,7 @@ def _examine(examination: Examination, split: str, device: str) -> tuple[dict[st
     summary = {
         "questions": len(table),
         "accuracy": metric.percent(scores),
-        "top5": metric.percent(hits),
+        "top5": marker.top5(answered),
         "samples": _samples(table, answered, shuffled[:EXAMPLES]),
     }
     return summary, {

@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from statistics import fmean
 from typing import Any
+
+Sheet = tuple[Callable[[str], str], tuple[str, ...]]
 
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
 _NUMBERS = "zero one two three four five six seven eight nine ten"
@@ -59,26 +61,39 @@ def members(answer: str) -> list[str]:
     return sorted({item.strip().lower() for item in answer.split(",")} - {""})
 
 
-def accuracy(prediction: str, references: Sequence[str], metric: str = "vqa") -> float:
-    """One question's score, from 0 to 1."""
+@lru_cache(1 << 18)
+def _as_set(answer: str) -> str:
+    return ",".join(members(answer))
+
+
+def _lower(answer: str) -> str:
+    return _tidy(answer).lower()
+
+
+def answer_sheet(references: Sequence[str], metric: str = "vqa") -> Sheet:
+    """How answers to a question are read before they are compared, and its references read that way."""
+    read: Callable[[str], str] = normalise
     if metric == "set":
-        return float(members(prediction) == members(references[0]))
-    prediction, given = _tidy(prediction), list(map(_tidy, references))
-    if len(given) == 1 and not normalise(given[0]):
-        return float(prediction.lower() == given[0].lower())  # such as "A" or "+", which would match "the"
-    if len(given) == 1 or len(set(given)) > 1:
-        prediction, given = normalise(prediction), list(map(normalise, given))
-    return credit(given.count(prediction), len(given))
+        read, references = _as_set, references[:1]
+    elif len(references) == 1 and not normalise(references[0]):
+        read = _lower  # such as "A" or "+", which would match "the"
+    elif len(references) > 1 and len(set(map(_tidy, references))) == 1:
+        read = _tidy
+    return read, tuple(map(read, references))
+
+
+def mark(prediction: str, sheet: Sheet) -> float:
+    """One question's score, from 0 to 1."""
+    read, given = sheet
+    return credit(given.count(read(prediction)), len(given))
+
+
+def accuracy(prediction: str, references: Sequence[str], metric: str = "vqa") -> float:
+    return mark(prediction, answer_sheet(references, metric))
 
 
 def commonest(references: Sequence[str]) -> str:
     return references[0] if len(references) == 1 else Counter(references).most_common(1)[0][0]
-
-
-def in_top(best: Sequence[str], references: Sequence[str], metric: str = "vqa") -> bool:
-    """The paper's top-5: is the commonest reference among the `best` answers?"""
-    wanted = [commonest(references)]
-    return wanted[0] in best or any(accuracy(answer, wanted, metric) for answer in best)
 
 
 def percent(scores: Iterable[float]) -> float:

@@ -15,15 +15,16 @@ from vqa.errors import VqaError
 from vqa.hardware import has_bf16, keep_freed_memory
 from vqa.pipeline import resnet, weights
 from vqa.pipeline.architectures import RESNETS
-from vqa.transfer import Lane
+from vqa.replay import Replay
+from vqa.transfer import download, upload_rows
 
 NOT_FINITE = "its features are not finite; check the weights, or use --dtype uint8 or float32"
 
 
-def resize(picture: Image.Image, size: int) -> Tensor:
+def resize(picture: Image.Image, size: int) -> np.ndarray:
     """uint8, `size x size x 3`. This is torchvision's kernel, called without that library's slow import."""
     pixels = torch.from_numpy(np.array(picture))[None].permute(0, 3, 1, 2)
-    return F.interpolate(pixels, (size, size), mode="bilinear", antialias=True)[0].permute(1, 2, 0)
+    return F.interpolate(pixels, (size, size), mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
 
 
 def quantise(grids: Tensor) -> list[Tensor]:
@@ -45,6 +46,8 @@ class Encoder:
         self._compute = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
         self._shift = 255 * torch.tensor(recipe.mean, device=device)
         self._gain = 1 / (255 * torch.tensor(recipe.std, device=device))
+        # Some timm models wait for the device, which a graph cannot record.
+        self._replayed = Replay(self._encode_batch) if recipe.backbone in RESNETS else None
         self.network = self._compute.submit(self._choose, file).result()
 
     def _build(self, file: Path | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
@@ -78,27 +81,27 @@ class Encoder:
         agreement = F.cosine_similarity(half(probe).double().flatten(), full(probe).double().flatten(), 0)
         return half if agreement >= 0.9995 else full
 
-    def __call__(self, pictures: Sequence[Tensor]) -> list[list[np.ndarray] | None]:
+    def __call__(self, pictures: Sequence[np.ndarray]) -> list[list[np.ndarray] | None]:
         """For each resized picture, its row in each of the store's arrays; None if that is not finite."""
-        lane = Lane(self.device)
-        pixels = lane.upload(torch.stack(list(pictures)))
-        *parts, finite = (
-            t.numpy() for t in lane.download(self._compute.submit(self._encode, pixels).result())
-        )
+        arrived = self._compute.submit(self._encode, upload_rows(pictures, self.device)).result()
+        *parts, finite = (tensor.numpy() for tensor in arrived())
         return [[part[index] for part in parts] if good else None for index, good in enumerate(finite)]
 
     @torch.no_grad()
-    def _encode(self, pixels: Tensor) -> list[Tensor]:
+    def _encode(self, pixels: Tensor) -> Callable[[], list[Tensor]]:
         while True:
             try:
-                encoded = [self._encode_batch(batch) for batch in pixels.split(self.batch)]
-                return [torch.cat(part) for part in zip(*encoded, strict=True)]
+                encode = (
+                    self._replayed if self._replayed and len(pixels) == self.batch else self._encode_batch
+                )
+                encoded = [encode(batch) for batch in pixels.split(self.batch)]
+                return download([torch.cat(part) for part in zip(*encoded, strict=True)])
             except torch.OutOfMemoryError:
                 if self.batch == 1:
                     raise VqaError(
                         "One image does not fit on the device. Free it, or lower --size."
                     ) from None
-                self.batch //= 2
+                self.batch, self._replayed = self.batch // 2, None
 
     def _encode_batch(self, pixels: Tensor) -> list[Tensor]:
         x = self.network(pixels.float().sub_(self._shift).mul_(self._gain).permute(0, 3, 1, 2)).float()

@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 import xxhash
 
 from vqa.cluster import unseen, worker_threads
@@ -20,8 +21,6 @@ from vqa.pipeline import weights
 from vqa.pipeline.decode import decode, read_image_file
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from vqa.pipeline.encoder import Encoder
 
 NOT_FOUND = "there is no such file"
@@ -63,7 +62,7 @@ def extract_chunk(job: Job, chunk: int, paths: dict[int, str]) -> tuple[str, lis
         encoder, decoders = _tools(job, worker_threads())
     from vqa.pipeline.encoder import NOT_FINITE, resize
 
-    def load(row: int) -> tuple[Outcome, "Tensor | None"]:
+    def load(row: int) -> tuple[Outcome, np.ndarray | None]:
         try:
             data = read_image_file(Path(paths[row]))
             return Outcome(row, xxhash.xxh3_64_intdigest(data)), resize(decode(data), job.recipe.size)

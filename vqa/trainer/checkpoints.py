@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from vqa.data.files import write_text
 from vqa.trainer import run
 from vqa.trainer.optimiser import Adam
+from vqa.transfer import download
 
 MOST_TIME_SAVING = 0.05
 
@@ -33,7 +34,7 @@ class Progress(msgspec.Struct):
 
 
 def _snapshot(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
+    return dict(zip(tensors, download(list(tensors.values()))(), strict=True))
 
 
 class Checkpoints:
@@ -43,11 +44,10 @@ class Checkpoints:
         self, folder: Path, network: nn.Module, averaged: nn.Module, optimiser: Adam, writes: bool
     ) -> None:
         self.folder, self.writes = folder, writes
-        # The parameters themselves, because cuDNN may move a GRU's weights to new storage.
-        self._weights = averaged.state_dict(keep_vars=True)
+        self._weights = averaged.state_dict()
         self._state = self._weights | optimiser.state
         if averaged is not network:
-            self._state |= network.state_dict(prefix="unaveraged/", keep_vars=True)
+            self._state |= network.state_dict(prefix="unaveraged/")
         self._best: dict[str, Tensor] | None = None
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -58,7 +58,7 @@ class Checkpoints:
             return Progress()
         tensors, note = run.load_tensors(self.folder / run.RESUME)
         for name, tensor in self._state.items():
-            tensor.detach().copy_(tensors[name])
+            tensor.copy_(tensors[name])
         return msgspec.convert(note, Progress)
 
     def keep_as_best(self) -> None:

@@ -18,10 +18,11 @@ from vqa.errors import VqaError
 from vqa.hardware import keep_freed_memory, pick_device
 from vqa.progress import say, warn
 from vqa.trainer import splits
-from vqa.trainer.batches import Examples, Grids
+from vqa.trainer.batches import Examples
+from vqa.trainer.grids import Grids
 from vqa.trainer.ranking import Answer
 from vqa.trainer.run import Run
-from vqa.trainer.scoring import answer_all, first, summarise
+from vqa.trainer.scoring import Marker, answer_all, first
 from vqa.trainer.team import Team
 
 Runs = AnyPath | Sequence[AnyPath]
@@ -111,7 +112,7 @@ def evaluate(
                 raise
             say(f"WUPS is left out. {error}")
     answered = examination.answer(table, device)
-    summary = {"dataset": examination.dataset, "split": split, **summarise(answered, table)}
+    summary = {"dataset": examination.dataset, "split": split, **Marker(table).summarise(answered)}
     if similarity:
         said, meant = list(map(first, answered)), list(map(commonest, table["answers"].to_pylist()))
         summary |= {f"wups_{t}": soft_sets.wups(said, meant, t, similarity) for t in (0.9, 0.0)}

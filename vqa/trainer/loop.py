@@ -14,17 +14,17 @@ import pyarrow as pa
 import torch
 
 from vqa.errors import Stopped, VqaError
-from vqa.hardware import has_bf16
 from vqa.progress import bar, say
 from vqa.trainer.batches import Examples, cut
 from vqa.trainer.checkpoints import Checkpoints
+from vqa.trainer.gradients import Backpropagation
 from vqa.trainer.model.network import Network
 from vqa.trainer.optimiser import Adam, average, learning_rate
 from vqa.trainer.run import Run
-from vqa.trainer.scoring import answer_all, summarise
+from vqa.trainer.scoring import Marker, answer_all
 from vqa.trainer.team import Team
 
-STEPS_BETWEEN_CHECKS_ON_GPU = 20  # a check waits for the device
+STEPS_BETWEEN_CHECKS_ON_GPU = 50  # a check waits for the device
 
 
 @contextmanager
@@ -59,10 +59,16 @@ class Trainer:
         self.averaged = copy.deepcopy(network) if config.average_weights else network
         self.checkpoints = Checkpoints(run.path, network, self.averaged, self.optimiser, team.leads)
         self.progress = self.checkpoints.restore()
+        self.backpropagate = Backpropagation(network, team.device, config.precision)
+        self.shape = None
+        # The decoder's steps depend on the answers in a batch, so no one graph can serve it.
+        if team.device.type == "cuda" and config.answer == "classifier":
+            shares = [share for share in self._shares(self._batches(1)) if len(share)]
+            self.shape = examples.shape_for(shares) if shares else None
 
     def fit(self, val: Examples, table: pa.Table, resumable: bool) -> Iterator[dict[str, Any]]:
         """Train the epochs that remain, and yield each one's record."""
-        progress, checkpoints = self.progress, self.checkpoints
+        progress, checkpoints, marker = self.progress, self.checkpoints, Marker(table)
         try:
             with _deferred_signals() as signals:
                 for epoch in range(len(progress.history) + 1, self.epochs + 1):
@@ -70,24 +76,29 @@ class Trainer:
                     answered = answer_all([(self.averaged, val)], table, self.team, lambda: bool(signals))
                     if not answered:
                         self._check(0, signals)
-                    yield self._record(epoch, summarise(answered, table))
+                    yield self._record(epoch, marker.summarise(answered))
                     if epoch == self.epochs or (resumable and checkpoints.affordable):
                         checkpoints.save(progress, resumable)
                 checkpoints.wait()
         finally:
             checkpoints.wait()
 
+    def _batches(self, epoch: int) -> list[np.ndarray]:
+        return cut(
+            self.examples.grids.image_of, self.batch_size, np.random.default_rng([self.config.seed, epoch])
+        )
+
+    def _shares(self, batches: list[np.ndarray]) -> list[np.ndarray]:
+        return [np.array_split(rows, self.team.size)[self.team.rank] for rows in batches]
+
     def _epoch(self, epoch: int, signals: list[int]) -> None:
         config, progress, team, network = self.config, self.progress, self.team, self.network.train()
-        half = config.precision == "auto" and has_bf16(team.device)
         every = STEPS_BETWEEN_CHECKS_ON_GPU if team.device.type == "cuda" else 1
-        batches = cut(
-            self.examples.grids.image_of, self.batch_size, np.random.default_rng([config.seed, epoch])
-        )
-        batches = batches[progress.step - (epoch - 1) * self.steps_per_epoch :]
-        shares = [np.array_split(rows, team.size)[team.rank] for rows in batches]
-        stream = self.examples.stream(share for share in shares if len(share))
+        batches = self._batches(epoch)[progress.step - (epoch - 1) * self.steps_per_epoch :]
+        shares = self._shares(batches)
+        stream = self.examples.stream((share for share in shares if len(share)), self.shape)
         steps, losses = self.epochs * self.steps_per_epoch, torch.zeros((), device=team.device)
+        weights, averages = list(network.parameters()), list(self.averaged.parameters())
         with bar(f"Epoch {epoch}/{self.epochs}", sum(map(len, batches)), "questions") as advance:
             for rows, share in zip(batches, shares, strict=True):
                 start = time.perf_counter()
@@ -96,14 +107,11 @@ class Trainer:
                     batch = next(stream)
                     progress.waited += time.perf_counter() - start
                     _seed(team.device, config.seed, progress.step, team.rank)
-                    with torch.autocast(team.device.type, torch.bfloat16, enabled=half):
-                        loss = network.head.loss(network(batch.inputs)[0], *batch.targets)
-                    (loss / len(rows)).backward()
-                    losses += loss.detach()
-                team.sum_gradients(network.parameters())
+                    losses += self.backpropagate(batch, len(rows))
+                team.sum_gradients(weights)
                 self.optimiser.step(progress.step, learning_rate(config, progress.step, steps))
                 if config.average_weights:
-                    average(self.averaged, network, min(progress.step, config.average_weights * steps))
+                    average(averages, weights, min(progress.step, config.average_weights * steps))
                 if progress.step % every == 0 or rows is batches[-1]:
                     self._check(losses.item(), signals)
                     losses.zero_()

@@ -1,5 +1,7 @@
 """Adam with decoupled weight decay, its schedule, and weight averaging."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -18,9 +20,9 @@ def learning_rate(config: Config, step: int, steps: int) -> float:
 
 
 @torch.no_grad()
-def average(averaged: nn.Module, latest: nn.Module, memory: float) -> None:
+def average(averaged: Sequence[Tensor], latest: Sequence[Tensor], memory: float) -> None:
     """One update of a moving average that remembers about `memory` steps."""
-    torch._foreach_lerp_(list(averaged.parameters()), list(latest.parameters()), 1 / max(1, memory))
+    torch._foreach_lerp_(list(averaged), list(latest), 1 / max(1, memory))
 
 
 class Adam:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,18 +40,23 @@ def rank(
 ) -> list[list[Answer]]:
     """The `top` answers by mean probability. With choices, those alone, their probabilities summing to 1."""
     names, columns, places = _union(tuple(tuple(answers) for answers, _ in distributions), metric)
-    mean = torch.zeros(len(choices), len(names))
+    mean = torch.zeros(len(choices), len(names), device=distributions[0][1].device)
     for place, (_, probabilities) in zip(places, distributions, strict=True):
-        each = probabilities.float().cpu()
-        mean += torch.zeros_like(mean).scatter_reduce_(1, place.expand_as(each), each, "amax") / len(places)
+        each = probabilities.to(mean)
+        spread = torch.zeros_like(mean).scatter_reduce_(
+            1, place.to(mean.device).expand_as(each), each, "amax"
+        )
+        mean += spread / len(places)
     values, indices = (part.tolist() for part in mean.topk(min(top, len(names))))
+    every = mean.cpu().numpy() if any(choices) else np.empty(0)
     ranked = []
-    for row, given, best, chances in zip(mean.numpy(), choices, indices, values, strict=True):
+    for row, (given, best, chances) in enumerate(zip(choices, indices, values, strict=True)):
         if not given:
             ranked.append([Answer(names[i], p) for i, p in zip(best, chances, strict=True) if p > 0])
             continue
         found = {
-            c: float(row[columns[key]]) if (key := answer_key(c, metric)) in columns else 0.0 for c in given
+            c: float(every[row, columns[key]]) if (key := answer_key(c, metric)) in columns else 0.0
+            for c in given
         }
         total = sum(found.values())
         answers = [Answer(choice, p / total if total else 1 / len(found)) for choice, p in found.items()]

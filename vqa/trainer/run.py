@@ -139,13 +139,13 @@ class Run:
         return network.to(device).eval()
 
     @cached_property
-    def _word_ids(self) -> dict[str, int]:
+    def word_ids(self) -> dict[str, int]:
         return {word: index for index, word in enumerate(self.vocabulary.words)}
 
     def encode(self, questions: list[str], remember: bool = True) -> Ragged | np.ndarray:
         """Questions as the network takes them. `remember` keeps sentence vectors on disk for other runs."""
         if not self.config.sentence_encoder:
-            return Words(questions).ids(self._word_ids)
+            return Words(questions).ids(self.word_ids)
         from vqa.trainer.sentences import open_encoder
 
         encoder = open_encoder(self.config.sentence_encoder)

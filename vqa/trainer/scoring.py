@@ -14,7 +14,7 @@ from vqa.trainer.model.network import Network
 from vqa.trainer.ranking import Answer, rank
 from vqa.trainer.team import Team
 
-BATCH_SIZE = 256
+BATCH_SIZE, BATCH_SIZE_ON_GPU = 256, 1024
 
 
 @torch.no_grad()
@@ -28,7 +28,8 @@ def answer_all(
 
     In fp32, so that the answers do not depend on how questions are batched.
     """
-    batches = cut(members[0][1].grids.image_of, BATCH_SIZE)[team.rank :: team.size]
+    size = BATCH_SIZE_ON_GPU if team.device.type == "cuda" else BATCH_SIZE
+    batches = cut(members[0][1].grids.image_of, size)[team.rank :: team.size]
     choices = table["choices"].to_pylist()
     answered: dict[int, list[Answer]] = {}
     for network, _ in members:
@@ -52,17 +53,30 @@ def first(answers: list[Answer]) -> str:
     return answers[0].answer if answers else ""
 
 
-def question_scores(answered: list[list[Answer]], table: pa.Table) -> tuple[list[float], list[bool]]:
-    """Each question's accuracy and top-5."""
-    kind, scores, hits = metric_of(table), [], []
-    references = (row for batch in table.select(["answers"]).to_batches(8192) for row in batch[0].to_pylist())
-    for answers, given in zip(answered, references, strict=True):
-        scores.append(metric.accuracy(first(answers), given, kind))
-        hits.append(metric.in_top([answer.answer for answer in answers], given, kind))
-    return scores, hits
+class Marker:
+    """Scores answers to a table's questions. The references are read once, however many epochs are scored."""
 
+    def __init__(self, table: pa.Table) -> None:
+        self._sheets: list[metric.Sheet] = []
+        self._commonest: list[metric.Sheet] = []
+        self._types = table["answer_type"].to_pylist(), table["question_type"].to_pylist()
+        kind = metric_of(table)
+        for batch in table.select(["answers"]).to_batches(8192):
+            for references in batch[0].to_pylist():
+                self._sheets.append(metric.answer_sheet(references, kind))
+                self._commonest.append(metric.answer_sheet([metric.commonest(references)], kind))
 
-def summarise(answered: list[list[Answer]], table: pa.Table) -> dict[str, Any]:
-    scores, hits = question_scores(answered, table)
-    summary = metric.summarise(scores, table["answer_type"].to_pylist(), table["question_type"].to_pylist())
-    return summary | {"top5": metric.percent(hits)}
+    def scores(self, answered: list[list[Answer]]) -> list[float]:
+        return [
+            metric.mark(first(answers), sheet) for answers, sheet in zip(answered, self._sheets, strict=True)
+        ]
+
+    def top5(self, answered: list[list[Answer]]) -> float:
+        """The paper's measure: how often the commonest reference is among the answers."""
+        return metric.percent(
+            wanted in [read(answer) for answer, _ in answers]
+            for answers, (read, (wanted,)) in zip(answered, self._commonest, strict=True)
+        )
+
+    def summarise(self, answered: list[list[Answer]]) -> dict[str, Any]:
+        return metric.summarise(self.scores(answered), *self._types) | {"top5": self.top5(answered)}

@@ -4,6 +4,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -35,10 +36,15 @@ class Ragged:
         starts = np.cumsum([0, *map(len, rows)])
         return Ragged(np.fromiter(chain.from_iterable(rows), np.int64, starts[-1]), starts)
 
-    def padded(self, rows: np.ndarray) -> np.ndarray:
-        """Those rows, filled up with zeros."""
-        lengths = self.starts[rows + 1] - self.starts[rows]
-        columns = np.arange(max(1, lengths.max()))
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.starts)
+
+    def padded(self, rows: np.ndarray | None = None, least_width: int = 1) -> np.ndarray:
+        """Those rows, or all, filled up with zeros."""
+        rows = np.arange(len(self.lengths)) if rows is None else rows
+        lengths = self.lengths[rows]
+        columns = np.arange(max(least_width, lengths.max()))
         present = columns < lengths[:, None]
         padded = np.zeros(present.shape, self.values.dtype)
         padded[present] = self.values[(self.starts[rows, None] + columns)[present]]

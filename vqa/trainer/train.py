@@ -16,8 +16,9 @@ from vqa.errors import VqaError, optional
 from vqa.hardware import keep_freed_memory
 from vqa.progress import say, warn
 from vqa.trainer import folders, pretrained, splits, text
-from vqa.trainer.batches import Examples, Grids
+from vqa.trainer.batches import Examples
 from vqa.trainer.config import Config, Settings, load_config
+from vqa.trainer.grids import Grids
 from vqa.trainer.loop import Trainer
 from vqa.trainer.model.network import Network
 from vqa.trainer.run import DESCRIPTION, RESUME, Description, Run, Vocabulary
@@ -63,10 +64,11 @@ def train(
         if old:
             _require_same(old, run)
 
+        on_gpu = team.device.type == "cuda"
         run.path = path or team.gather(folders.new(dataset) if team.leads else Path())[0]
         with (
             folders.claimed(run.path, fresh=old is None) if team.leads else nullcontext(),
-            torch.random.fork_rng([]),
+            torch.random.fork_rng([team.device] if on_gpu else []),
         ):
             run.description.store_from_run = os.path.relpath(store.path, run.path)
             torch.default_generator.manual_seed(run.config.seed)
@@ -78,9 +80,9 @@ def train(
                 )
             if team.leads:
                 run.save()
-            for part in (grids, val_grids):
-                if not settings.question_only and part.fits_on_device():
-                    part.keep_on_device()
+            if on_gpu and not settings.question_only:
+                grids.keep_on_device(torch.bfloat16 if trainer.backpropagate.half else None)
+                val_grids.keep_on_device()
             val = Examples(val_grids, run.encode(chosen.val["question"].to_pylist()), settings.question_only)
             _announce(run, chosen, network, team)
             logs = logger.SummaryWriter(run.path / "tensorboard") if logger and team.leads else None
@@ -137,14 +139,14 @@ def _prepare(
         metric=chosen.metric,
         fingerprint=chosen.fingerprint(store),
         training_questions=len(questions),
-        answer_coverage=round(100 * float(np.mean(np.diff(targets[0].starts) > 0)), 2),
+        answer_coverage=round(100 * float(np.mean(targets[0].lengths > 0)), 2),
         sentence_encoder_sha256=sha256,
         held_out=chosen.held_out,
     )
-    encoded = asked if sha256 else tokens.ids({word: index for index, word in enumerate(words)})
+    run = Run(Path(), description, Vocabulary(words, answers))
     return (
-        Run(Path(), description, Vocabulary(words, answers)),
-        Examples(grids, encoded, config.question_only, targets),
+        run,
+        Examples(grids, asked if sha256 else tokens.ids(run.word_ids), config.question_only, targets),
         start,
     )
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from vqa.trainer.model.answer import Choices
+from vqa.trainer.model.gru import gru_cell
 from vqa.trainer.model.layers import Dense
-from vqa.trainer.model.prefix_gru import gru_cell
 from vqa.trainer.text import Ragged
 
 END = 0  # also what the decoder reads first
@@ -113,7 +113,7 @@ class Decoder(nn.Module):
         """The answers that the search finds, or the choices given, and each question's probability for each."""
         found = self.search(hidden, max(5, top)) if not all(choices) else [{} for _ in choices]
         if pairs := [(row, choice) for row, given in enumerate(choices) for choice in given or ()]:
-            spelt = self._spell([choice for _, choice in pairs]).padded(np.arange(len(pairs)))
+            spelt = self._spell([choice for _, choice in pairs]).padded()
             scores = (
                 self.likelihood(hidden, np.array([row for row, _ in pairs]), spelt.clip(0)).exp().tolist()
             )

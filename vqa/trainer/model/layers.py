@@ -48,6 +48,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Linear.apply(x, weight, bias) if _wants_onednn(x) else F.linear(x, weight, bias)
 
 
+def for_each(table: Tensor, index: Tensor) -> Tensor:
+    """table[index]. On a GPU, index_select's gradient would add in an order that differs from run to run."""
+    return table[index] if table.is_cuda else table.index_select(0, index)
+
+
 class Dense(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         return linear(x, self.weight, self.bias)

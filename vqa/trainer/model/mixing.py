@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from vqa.trainer.config import Config
 from vqa.trainer.model.channel import ChannelAttention
 from vqa.trainer.model.grid import Pooled
+from vqa.trainer.model.layers import for_each
 from vqa.trainer.model.spatial import SpatialAttention
+from vqa.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -16,12 +19,21 @@ class Seating:
     """Questions laid out as images x seats, so that one product serves all of an image's questions."""
 
     image_of: Tensor
-    seat_of: Tensor  # into the flattened layout
+    seat_of: Tensor  # into the flattened layout; only a CPU uses it
     seats: int
+
+    @staticmethod
+    def of(image_of: np.ndarray, device: torch.device) -> "Seating":
+        counts = np.bincount(image_of)
+        seat = np.argsort(np.argsort(image_of, kind="stable")) - (counts.cumsum() - counts)[image_of]
+        seats = int(counts.max())
+        return Seating(upload(image_of, device), torch.from_numpy(image_of * seats + seat), seats)
 
 
 def weighted_sums(attention: Tensor, grid: Pooled, seating: Seating) -> Tensor:
-    """The sum of p H for each question and glimpse, without a questions x cells x channels tensor."""
+    """The sum of p H for each question and glimpse. A CPU is spared the questions x windows x channels tensor."""
+    if attention.is_cuda:
+        return torch.bmm(attention.to(grid.means.dtype), grid.means.index_select(0, seating.image_of))
     images, (_, glimpses, windows) = len(grid.means), attention.shape
     seated = attention.new_zeros(images * seating.seats, glimpses, windows).index_copy(
         0, seating.seat_of, attention
@@ -47,7 +59,7 @@ class Mixing(nn.Module):
     def forward(self, grid: Pooled, question: Tensor, seating: Seating) -> tuple[Tensor, Tensor | None]:
         """What each question sees (questions x width), and its spatial attention."""
         gate = self.constant + (self.channel(grid.mean) if self.channel else 0)
-        seen = (gate * grid.mean).index_select(0, seating.image_of)
+        seen = for_each(gate * grid.mean, seating.image_of)
         if self.spatial is None:
             return seen, None
         attention = self.spatial(grid, question, seating.image_of)

@@ -1,6 +1,5 @@
 """The whole model (the paper's Fig. 4)."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,30 +10,32 @@ from vqa.trainer.config import Config
 from vqa.trainer.model.answer import Classifier, HiddenLayers
 from vqa.trainer.model.decoder import Decoder
 from vqa.trainer.model.fusion import Mlb, Mutan, QuestionOnly
-from vqa.trainer.model.grid import pool
+from vqa.trainer.model.grid import Pooled, pool
 from vqa.trainer.model.layers import Dropout, norm
 from vqa.trainer.model.mixing import Mixing, Seating
+from vqa.trainer.model.nodes import Nodes, by_length
 from vqa.trainer.model.question import QuestionEncoder
+from vqa.transfer import upload
 
 
 @dataclass(frozen=True)
 class Inputs:
-    stored: list[Tensor]  # the distinct images' rows, as the store has them
+    grids: list[Tensor] | Pooled  # of the distinct images: as the store has them, or pooled already
     seating: Seating
-    asked: Tensor  # word ids, left on the CPU, or sentence vectors
+    asked: Tensor | Nodes  # word ids or their nodes, or sentence vectors
 
     @staticmethod
     def of(
-        stored: list[Tensor], image_of: np.ndarray, asked: np.ndarray, upload: Callable[[Tensor], Tensor]
+        grids: list[Tensor] | Pooled,
+        image_of: np.ndarray,
+        asked: np.ndarray,
+        device: torch.device,
+        level_sizes: np.ndarray | None = None,
     ) -> "Inputs":
-        counts = np.bincount(image_of)
-        seat = np.argsort(np.argsort(image_of, kind="stable")) - (counts.cumsum() - counts)[image_of]
-        seats = int(counts.max())
-        seating = Seating(
-            upload(torch.from_numpy(image_of)), upload(torch.from_numpy(image_of * seats + seat)), seats
-        )
-        question = torch.from_numpy(asked)
-        return Inputs(stored, seating, upload(question) if question.is_floating_point() else question)
+        seating = Seating.of(image_of, device)
+        if asked.dtype.kind == "f" or (device.type == "cpu" and level_sizes is None):
+            return Inputs(grids, seating, upload(asked, device))
+        return Inputs(grids, seating, by_length(asked, device, level_sizes))
 
 
 class Network(nn.Module):
@@ -79,6 +80,7 @@ class Network(nn.Module):
         if self.mixing:
             device = question.device.type
             dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else question.dtype
-            seen, attention = self.mixing(pool(inputs.stored, dtype), question, inputs.seating)
+            grid = inputs.grids if isinstance(inputs.grids, Pooled) else pool(inputs.grids, dtype)
+            seen, attention = self.mixing(grid, question, inputs.seating)
             seen = self.image_dropout(self.image_norm(seen))
         return self.hidden(self.fusion(seen, question)), attention

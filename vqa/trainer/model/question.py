@@ -1,12 +1,15 @@
 """The question encoder: embedding, GRU, and optionally self-attention (Eq. 9)."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import rnn
+from torch.nn import functional as F
 
 from vqa.trainer.config import Config
+from vqa.trainer.model.gru import node_states
 from vqa.trainer.model.layers import Dense
-from vqa.trainer.model.prefix_gru import PrefixTree, node_states
+from vqa.trainer.model.nodes import ALL, Nodes, by_prefix
 from vqa.trainer.text import PADDING, UNKNOWN
 
 EMBEDDING_DEVIATION = 0.3
@@ -37,48 +40,36 @@ class QuestionEncoder(nn.Module):
         self.gru = nn.GRU(config.embedding_width, config.gru_width, batch_first=True)
         self.attention = SelfAttention(config.gru_width) if config.self_attention else None
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """`tokens` is questions x words, padded, and on the CPU wherever the model is."""
-        device, lengths = self.embedding.weight.device, (tokens != PADDING).sum(1)
-        tokens = tokens[:, : lengths.max()]
-        real = tokens != PADDING
-        if self.training and self.word_dropout:
-            tokens = tokens.masked_fill(real & (torch.rand(tokens.shape) < self.word_dropout), UNKNOWN)
-        states, row_at = (self.by_prefix if device.type == "cpu" else self.packed)(tokens)
+    def _drop_words(self, words: Tensor) -> Tensor:
+        if not (self.training and self.word_dropout):
+            return words
+        dropped = torch.rand(words.shape, device=words.device) < self.word_dropout
+        return words.masked_fill(dropped & (words != PADDING), UNKNOWN)
 
-        def rows(table: Tensor, index: Tensor) -> Tensor:
-            return table.index_select(0, index.flatten().to(device, non_blocking=True)).unflatten(
-                0, index.shape
-            )
-
-        pooled = row_at if self.pooling == "max" else row_at[:, -1:]
+    def forward(self, asked: Tensor | Nodes) -> Tensor:
+        """`asked` is padded word ids (questions x words) on a CPU, or nodes that share no words."""
+        if isinstance(asked, Nodes):
+            nodes = replace(asked, words=self._drop_words(asked.words))
+        else:
+            nodes = by_prefix(self._drop_words(asked[:, : (asked != PADDING).sum(1).max()]).numpy())
+        states, row_at = node_states(self.gru, self.embedding(nodes.words), nodes), nodes.node_at
+        kept = ALL if self.pooling == "max" else slice(-1, None)
+        pooled = row_at[:, kept]
         if self.attention:
-            places = _places(tokens) if self.pooling == "max" else _places(tokens)[:, -1:]
-            wanted, pooled = places.unique(return_inverse=True)
-            on_device = (part.to(device, non_blocking=True) for part in (real, wanted))
-            states = self.attention(rows(states, row_at), *on_device)
-        with (
-            torch.no_grad()
-        ):  # find each maximum first, so that only the winners take part in the backward pass
-            pooled = pooled.to(device, non_blocking=True)
-            winners = pooled.gather(1, rows(states, pooled).max(1).indices)
+            real = F.pad(row_at.diff() > 0, (1, 0), value=True)
+            # Each word's place in the flattened questions x words; for padding, that of the last word.
+            places = torch.arange(real.numel(), device=real.device).view_as(real)
+            wanted = (places * real).cummax(1).values[:, kept]
+            if wanted.is_cpu:
+                wanted, pooled = wanted.unique(return_inverse=True)
+            else:  # repeats stay, so that shapes do not depend on the words
+                pooled = places.flatten()[: wanted.numel()].view(wanted.shape)
+            states = self.attention(_rows(states, row_at), real, wanted.flatten())
+        # Find each maximum first, so that only the winners take part in the backward pass.
+        with torch.no_grad():
+            winners = pooled.gather(1, _rows(states, pooled).max(1).indices)
         return states.gather(0, winners)
 
-    def by_prefix(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The GRU's states, and for each word the row that holds its state. Padding repeats the last one."""
-        tree = PrefixTree.of(tokens.numpy())
-        return node_states(self.gru, self.embedding(tree.words), tree), tree.node_at
 
-    def packed(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """The same through nn.GRU, whose cuDNN kernel suits a GPU."""
-        embedded = self.embedding(tokens.to(self.embedding.weight.device, non_blocking=True))
-        lengths = (tokens != PADDING).sum(1)
-        # Under autocast cuDNN would run in float16, whose gradients underflow without a loss scale.
-        with torch.autocast(embedded.device.type, enabled=False):
-            states = self.gru(rnn.pack_padded_sequence(embedded, lengths, True, enforce_sorted=False))[0]
-        return rnn.pad_packed_sequence(states, True)[0].flatten(0, 1), _places(tokens)
-
-
-def _places(tokens: Tensor) -> Tensor:
-    """Each word's place in the flattened `tokens`; for padding, that of the question's last word."""
-    return (torch.arange(tokens.numel()).view_as(tokens) * (tokens != PADDING)).cummax(1).values
+def _rows(table: Tensor, index: Tensor) -> Tensor:
+    return table.index_select(0, index.flatten()).unflatten(0, index.shape)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from vqa.trainer.model.grid import Pooled
-from vqa.trainer.model.layers import Dense
+from vqa.trainer.model.layers import Dense, for_each
 
 
 class SpatialAttention(nn.Module):
@@ -20,6 +20,6 @@ class SpatialAttention(nn.Module):
 
         That equals upsampling the scores and taking the softmax over all cells.
         """
-        keys = self.image(grid.peaks).index_select(0, image_of)  # questions x windows x width
+        keys = for_each(self.image(grid.peaks), image_of)  # questions x windows x width
         scores = self.score(torch.tanh_(keys.add_(self.question(question)[:, None])))
         return (self.gain * scores.transpose(1, 2) + grid.cells.log()).softmax(2)
