@@ -37,10 +37,10 @@ TINY_MODEL = {
 TINY_SETS = [f"--set={key}={value}" for key, value in TINY_MODEL.items()]
 
 
-def command(*arguments, status=0, **options):
+def command(*arguments, status=0, wrapper=(), **options):
     """Run the real command. No outcome may print a traceback."""
     done = subprocess.run(
-        [*VQA, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
+        [*wrapper, *VQA, *map(str, arguments)], capture_output=True, text=True, timeout=600, **options
     )
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == status, done.stderr

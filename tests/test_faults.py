@@ -8,7 +8,8 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+import time
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import made
@@ -21,6 +22,7 @@ from support import (
     chunk_bytes,
     command,
     command_json,
+    extract,
     same_weights,
     start,
     train,
@@ -87,7 +89,47 @@ def no_large_files():
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
 
-def test_a_disk_that_takes_no_more_is_reported_and_a_rerun_finishes(job):
+def mounting(arguments, folder):
+    """A wrapper for a command, which alone sees the mount."""
+    wrapper = ["unshare", "-rm", "sh", "-c", f'mount {arguments} "$0" && exec "$@"', str(folder)]
+    if not shutil.which("unshare") or subprocess.run([*wrapper, "true"]).returncode:
+        pytest.skip("this system has no mount namespaces for users")
+    return wrapper
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (folder := tmp_path / "disk").mkdir()
+    holding = [*mounting("-t tmpfs -o size=16m none", folder), "cat"]
+    with subprocess.Popen(holding, stdin=subprocess.PIPE) as holder:
+        disk = Path(f"/proc/{holder.pid}/root{folder}")
+        wait_until(lambda: shutil.disk_usage(disk).total == 16 << 20)
+        yield disk
+
+
+def fill_under(process, disk):
+    """Keep the disk full until the process has stopped with a clear message."""
+    while process.poll() is None:
+        with suppress(OSError), (disk / "filler").open("ab") as filler:
+            filler.write(bytes(1 << 20))
+        time.sleep(0.001)
+    message = process.communicate()[1]
+    assert process.returncode == 1 and "No space left" in message and "Traceback" not in message
+    (disk / "filler").unlink()
+
+
+def test_a_disk_that_fills_midway_is_reported_and_a_rerun_finishes(job, small_disk):
+    arguments, store = [*job[0], "--out", small_disk / "s"], small_disk / "s"
+    process = start(*arguments)
+    wait_until((store / "tables/journal.jsonl").exists)
+    fill_under(process, small_disk)
+    kept = open_store(store).info(verify=True)["images"]
+    assert kept and command_json(*arguments)["reused"] == kept
+    assert chunk_bytes(store) == job[1]
+    assert not list(store.rglob("*.partial"))
+
+
+def test_a_file_that_cannot_be_written_is_reported_and_a_rerun_finishes(job):
     assert "Could not write" in command(*job[0], preexec_fn=no_large_files, status=1).stderr
     command(*job[0])
     assert chunk_bytes(Path("feats.zarr")) == job[1]
@@ -126,9 +168,7 @@ def test_workers_may_join_and_leave_a_scheduler_of_the_users(job):
 
 
 def test_a_worker_that_cannot_see_the_images_says_so(job):
-    hiding = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(job[0][2])]
-    if not shutil.which("unshare") or subprocess.run([*hiding, "true"]).returncode:
-        pytest.skip("this system has no mount namespaces for users")
+    hiding = mounting("-t tmpfs none", job[0][2])
     port = free_port()
     with ExitStack() as stack:
         stack.enter_context(dask("scheduler", f"--port={port}"))
@@ -181,6 +221,37 @@ def test_resumed_training_gives_the_weights_of_an_unbroken_run(training, number)
 
 def test_a_checkpoint_that_cannot_be_written_is_an_error(training):
     assert "Could not write" in command(*training[0], preexec_fn=no_large_files, status=1).stderr
+
+
+def test_training_on_a_disk_that_fills_keeps_its_checkpoint_and_resumes(training, small_disk):
+    run = small_disk / "run"
+    process = start(*training[0], "--out", run, "--set=checkpoint_seconds=0")
+    wait_until((run / "resume.safetensors").exists)
+    fill_under(process, small_disk)
+    command("train", "--out", run, "--resume", "--device=cpu", "--set=checkpoint_seconds=300")
+    assert same_weights(run / "last.safetensors", training[1] / "last.safetensors")
+
+
+def test_a_read_only_store_trains_and_refuses_extraction(training, store, data):
+    read_only = mounting('--bind -o ro "$0"', store)
+    command(*training[0], "--out=run", wrapper=read_only)
+    assert same_weights("run/last.safetensors", training[1] / "last.safetensors")
+    assert command_json("info", store, "--verify", wrapper=read_only)["complete"]
+    refused = command("extract", "--images", data / "coco", "--out", store, wrapper=read_only, status=1)
+    assert "Read-only" in refused.stderr
+
+
+def test_a_store_may_grow_under_a_running_trainer(training, own_store, tmp_path):
+    process = start(*training[0], "--features", own_store, "--out=run")
+    wait_until(Path("run/run.json").exists)
+    process.send_signal(signal.SIGSTOP)
+    made.pictures(tmp_path / "more", 40)
+    try:
+        assert process.poll() is None and extract("more", own_store)["extracted"]
+    finally:
+        process.send_signal(signal.SIGCONT)
+    assert process.communicate(timeout=120) and process.returncode == 0
+    assert same_weights("run/last.safetensors", training[1] / "last.safetensors")
 
 
 def test_two_processes_under_torchrun_train_as_one_and_score_each_question_once(store):
