@@ -20,9 +20,9 @@ from vqa.trainer.model.grid import pool
 
 
 def test_pixels_give_the_probabilities_that_the_store_gives(run, data):
-    examination = Examination(run)
+    examination = Examination(run, None, None, "auto")
     table, model = examination.questions("val"), vqa.load_run(run)
-    for row, stored in zip(table.to_pylist(), examination.answer(table, "auto"), strict=True):
+    for row, stored in zip(table.to_pylist(), examination.answer(table), strict=True):
         asked = model.ask(data / "coco" / row["image"], row["question"])
         assert asked[0].answer == stored[0].answer
         assert asked[0].probability == pytest.approx(stored[0].probability, abs=2e-3)

@@ -18,9 +18,7 @@ from vqa.data.files import AnyPath, write_text
 from vqa.errors import VqaError
 from vqa.pipeline.decode import decode, read_image_file
 from vqa.progress import warn
-from vqa.trainer.batches import Examples
 from vqa.trainer.evaluate import Examination, Runs, open_runs
-from vqa.trainer.grids import Grids
 from vqa.trainer.ranking import Answer
 from vqa.trainer.run import Run, best_epoch
 from vqa.trainer.scoring import Marker, first
@@ -68,9 +66,12 @@ def _samples(table: pa.Table, answered: list[list[Answer]], rows: np.ndarray) ->
 @torch.no_grad()
 def _illustrate(examination: Examination, table: pa.Table) -> list[list[str]]:
     """For each question, its picture and then the mean of its glimpses, as far as there are any."""
-    run, store, cpu = examination.runs[0], examination.stores[0], torch.device("cpu")
-    examples = Examples(Grids(store, table, cpu), run.encode(table["question"].to_pylist()))
-    attention = run.trained(cpu)(examples.batch(np.arange(len(table))).inputs)[1]
+    run, store, (network, examples) = (
+        examination.runs[0],
+        examination.stores[0],
+        examination.members(table)[0],
+    )
+    attention = network(examples.batch(np.arange(len(table))).inputs)[1]
     drawn: list[list[str]] = []
     for index, image in enumerate(store.find(table["image"].to_pylist())):
         try:
@@ -81,15 +82,15 @@ def _illustrate(examination: Examination, table: pa.Table) -> list[list[str]]:
         picture.thumbnail((THUMBNAIL, THUMBNAIL))
         views = [np.ones((1, 1))]
         if attention is not None:
-            views.append(overlay.on_cells(attention[index].numpy(), run.recipe.grid).mean(0))
+            views.append(overlay.on_cells(attention[index].cpu().numpy(), run.recipe.grid).mean(0))
         drawn.append([overlay.data_url(overlay.panel(picture, view)) for view in views])
     return drawn
 
 
-def _examine(examination: Examination, split: str, device: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def _examine(examination: Examination, split: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """A run's scores, and the details that only the page shows."""
     table = examination.answered_questions(split)
-    answered = examination.answer(table, device)
+    answered = examination.answer(table)
     marker = Marker(table)
     scores = marker.scores(answered)
     shuffled = np.random.default_rng(0).permutation(len(table))
@@ -161,7 +162,7 @@ def report(
                 {},
             )
         else:
-            summary, detail = _examine(Examination(run.path, features), split, device)
+            summary, detail = _examine(Examination(run.path, features, None, device), split)
         rows.append(row | {"split": split} | summary)
         details.append(detail)
     curves = learning_curves({row["run"]: run.history for row, run in zip(rows, opened, strict=True)})

@@ -50,6 +50,11 @@ def arrays(recipe: Recipe) -> list[Array]:
     return found
 
 
+def datasets(store: Path) -> dict[str, Path]:
+    """Each question set's file, by name."""
+    return dict(sorted((file.stem, file) for file in (store / QUESTIONS).glob("*.arrow")))
+
+
 def checksum(parts: Iterable[np.ndarray]) -> int:
     """Of one image's row in every array."""
     digest = xxhash.xxh3_64()

@@ -84,7 +84,7 @@ class Store:
 
     @property
     def datasets(self) -> list[str]:
-        return sorted(file.stem for file in (self.path / layout.QUESTIONS).glob("*.arrow"))
+        return list(layout.datasets(self.path))
 
     @cached_property
     def states(self) -> Counter[str]:

@@ -57,7 +57,7 @@ def changed_tables(
 ) -> dict[str, pa.Table]:
     """New and edited sets; and, if the images were added to or `renamed`, old sets whose links change."""
     linker = Linker(image for image in images if image.state != REMOVED)
-    stored = {file.stem: map_table(file) for file in (store / layout.QUESTIONS).glob("*.arrow")}
+    stored = {name: map_table(file) for name, file in layout.datasets(store).items()}
     changed = {}
     for source in sources:
         old = stored.get(source.name)

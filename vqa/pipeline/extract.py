@@ -91,7 +91,7 @@ def extract(
         "pending": sum(image.state == PENDING for image in table),
         "failed": list(failures),
         "failures": failures,
-        "datasets": sorted(file.stem for file in (path / layout.QUESTIONS).glob("*.arrow")),
+        "datasets": list(layout.datasets(path)),
         "seconds": round(time.monotonic() - start, 2),
     }
 

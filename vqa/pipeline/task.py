@@ -1,5 +1,6 @@
 """What a Dask worker does with one chunk: read, decode, encode, write."""
 
+import gc
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -51,7 +52,11 @@ def _tools(job: Job, threads: int) -> tuple["Encoder", ThreadPoolExecutor]:
 
 def release() -> None:
     """Free the backbone on a worker that outlives the extraction."""
+    import torch
+
     _tools.cache_clear()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def extract_chunk(job: Job, chunk: int, paths: dict[int, str]) -> tuple[str, list[Outcome]]:

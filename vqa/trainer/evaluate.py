@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from vqa.progress import say, warn
 from vqa.trainer import splits
 from vqa.trainer.batches import Examples
 from vqa.trainer.grids import Grids
+from vqa.trainer.model.network import Network
 from vqa.trainer.ranking import Answer
 from vqa.trainer.run import Run
 from vqa.trainer.scoring import Marker, answer_all, first
@@ -39,9 +41,9 @@ class Examination:
     """Runs, each with its store, and the question set that they are asked."""
 
     def __init__(
-        self, runs: Runs, features: AnyPath | Store | None = None, dataset: str | None = None
+        self, runs: Runs, features: AnyPath | Store | None, dataset: str | None, device: str
     ) -> None:
-        self.runs = open_runs(runs)
+        self.runs, self.device = open_runs(runs), pick_device(device)
         self.stores = [run.store(features) for run in self.runs]
         trained_on = self.runs[0].description.dataset
         self.dataset = self.stores[0].choose(
@@ -75,17 +77,24 @@ class Examination:
             )
         return table
 
-    def answer(self, table: pa.Table, device: str) -> list[list[Answer]]:
+    @cached_property
+    def _networks(self) -> list[Network]:
         keep_freed_memory()
-        team, questions = Team(pick_device(device)), table["question"].to_pylist()
-        members = [
+        return [run.trained(self.device) for run in self.runs]
+
+    def members(self, table: pa.Table) -> list[tuple[Network, Examples]]:
+        """Each run's network, and the table as that network takes it."""
+        questions = table["question"].to_pylist()
+        return [
             (
-                run.trained(team.device),
-                Examples(Grids(store, table, team.device), run.encode(questions), run.config.question_only),
+                network,
+                Examples(Grids(store, table, self.device), run.encode(questions), run.config.question_only),
             )
-            for run, store in zip(self.runs, self.stores, strict=True)
+            for run, network, store in zip(self.runs, self._networks, self.stores, strict=True)
         ]
-        return answer_all(members, table, team)
+
+    def answer(self, table: pa.Table) -> list[list[Answer]]:
+        return answer_all(self.members(table), table, Team(self.device))
 
 
 def evaluate(
@@ -101,7 +110,7 @@ def evaluate(
 
     WUPS is added on request, and for DAQUAR whenever WordNet is installed.
     """
-    examination, split = Examination(run, features, dataset), split or "val"
+    examination, split = Examination(run, features, dataset, device), split or "val"
     table = examination.answered_questions(split)
     similarity = None
     if wups or (wups is None and metric_of(table) == "set"):
@@ -111,7 +120,7 @@ def evaluate(
             if wups:
                 raise
             say(f"WUPS is left out. {error}")
-    answered = examination.answer(table, device)
+    answered = examination.answer(table)
     summary = {"dataset": examination.dataset, "split": split, **Marker(table).summarise(answered)}
     if similarity:
         said, meant = list(map(first, answered)), list(map(commonest, table["answers"].to_pylist()))
@@ -129,7 +138,7 @@ def submit(
     device: str = "auto",
 ) -> dict[str, Any]:
     """Write the evaluation server's results file for a split, and check it."""
-    examination, path = Examination(run, features, dataset), Path(out)
+    examination, path = Examination(run, features, dataset, device), Path(out)
     if path.exists():
         try:
             read_results(path)
@@ -149,7 +158,7 @@ def submit(
     if examination.stores[0].states["skipped"]:
         warn("The store was made with --limit, so the file lacks questions that a server would expect.")
     ids = table["question_id"].to_pylist()
-    results = list(map(Result, ids, map(first, examination.answer(table, device))))
+    results = list(map(Result, ids, map(first, examination.answer(table))))
     require_valid(results, dict(zip(ids, table["choices"].to_pylist(), strict=True)), path)
     write_text(path, msgspec.json.encode(results).decode())
     return {
