@@ -68,7 +68,8 @@ class Trainer:
 
     def fit(self, val: Examples, table: pa.Table, resumable: bool) -> Iterator[dict[str, Any]]:
         """Train the epochs that remain, and yield each one's record."""
-        progress, checkpoints, marker = self.progress, self.checkpoints, Marker(table)
+        progress, checkpoints = self.progress, self.checkpoints
+        marker = None  # made when first needed, so that it does not delay the first step
         try:
             with _deferred_signals() as signals:
                 for epoch in range(len(progress.history) + 1, self.epochs + 1):
@@ -76,6 +77,7 @@ class Trainer:
                     answered = answer_all([(self.averaged, val)], table, self.team, lambda: bool(signals))
                     if not answered:
                         self._check(0, signals)
+                    marker = marker or Marker(table)
                     yield self._record(epoch, marker.summarise(answered))
                     if epoch == self.epochs or (resumable and checkpoints.affordable):
                         checkpoints.save(progress, resumable)
