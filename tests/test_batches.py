@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICES, TINY_MODEL
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from vqa import open_store
 from vqa.trainer.batches import Examples, cut
@@ -58,6 +59,41 @@ def test_padding_changes_neither_loss_nor_gradients(store, device, changes):
         torch.testing.assert_close(results(padded), results(examples.batch(rows)), atol=1e-5, rtol=1e-4)
 
 
+class Recorder(TorchDispatchMode):
+    """Lists each operation with its arguments. A meta tensor prints its shape and type alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls.append(f"{function} {args} {kwargs}")
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"self_attention": True, "fusion": "mutan"}, {"self_attention": True, "question_pooling": "last"}],
+)
+def test_padded_batches_launch_the_same_work_without_reading_the_device(store, monkeypatch, changes):
+    """What a CUDA graph needs. Meta tensors take a GPU's branches, and have no values to read."""
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
+    examples = examples_on(store, "meta")
+    network = Network(load_config(settings=TINY_MODEL | changes), 512, 9, ["a", "b", "c"]).to("meta")
+    batches = cut(examples.grids.image_of, 37, np.random.default_rng(0))
+
+    def calls(rows, shape):
+        batch = examples.batch(rows, shape)
+        with Recorder() as recorder:
+            loss = network.head.loss(network(batch.inputs)[0], *batch.targets)
+            torch.autograd.grad(loss, list(network.parameters()))
+        return recorder.calls
+
+    shape = examples.shape_for(batches)
+    assert calls(batches[0], shape) == calls(batches[-1], shape)
+    assert calls(batches[0], None) != calls(batches[-1], None)
+
+
 def test_a_rare_long_question_goes_unpadded_and_lengthens_no_other_batch(store):
     examples = examples_on(store, "cpu", longest=90)
     batches = cut(examples.grids.image_of, 2)
@@ -75,6 +111,7 @@ def test_resident_grids_are_those_of_the_store(store, monkeypatch, device, poole
     grids.keep_on_device(pooled)
     monkeypatch.setattr(grids, "store", None)
     if pooled:
-        torch.testing.assert_close(vars(grids.fetch(images)), vars(pool(expected, pooled)))
+        with torch.autocast(device, pooled):
+            torch.testing.assert_close(vars(grids.fetch(images)), vars(pool(expected, pooled)))
     else:
         torch.testing.assert_close(grids.fetch(images), expected)

@@ -21,13 +21,13 @@ def _finish(stream: torch.cuda.Stream) -> Callable[[], None]:
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """For small arrays. The copy queues behind the device's work, and the caller does not wait."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def upload_rows(rows: Sequence[np.ndarray], device: torch.device) -> Tensor:
     """Large arrays, stacked. The copy runs beside the device's work, and only the calling thread waits."""
     if device.type != "cuda":
-        return torch.from_numpy(np.stack(rows))
+        return upload(np.stack(rows), device)
     stream = _side_stream(device, "up")
     with torch.cuda.stream(stream):
         pinned = torch.empty(

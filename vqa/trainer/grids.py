@@ -14,7 +14,7 @@ from vqa.progress import bar
 from vqa.trainer.model.grid import Pooled, pool
 from vqa.transfer import upload, upload_rows
 
-MOST_OF_FREE_MEMORY = 0.7
+SPARE_BYTES, SPARE_SHARE = 8e9, 0.2  # of a GPU, left for activations: whichever is more
 IMAGES_A_LOAD = 32
 
 
@@ -25,7 +25,8 @@ def readers() -> int:
 
 def _fits(size: int, device: torch.device) -> bool:
     torch.cuda.empty_cache()  # or what an earlier run in this process freed would count as used
-    return size < MOST_OF_FREE_MEMORY * torch.cuda.mem_get_info(device)[0]
+    free, total = torch.cuda.mem_get_info(device)
+    return size < free - max(SPARE_BYTES, SPARE_SHARE * total)
 
 
 class Grids:
@@ -50,7 +51,8 @@ class Grids:
             stored = self._read(np.arange(start, min(count, start + IMAGES_A_LOAD)))
             if pooled is None:
                 return stored, None
-            grid = pool(stored, pooled)
+            with torch.autocast(self.device.type, pooled):  # as in a training step
+                grid = pool(stored, pooled)
             return [grid.peaks, grid.means, grid.mean], grid.cells
 
         sample, cells = load(0)

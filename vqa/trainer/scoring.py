@@ -14,7 +14,7 @@ from vqa.trainer.model.network import Network
 from vqa.trainer.ranking import Answer, rank
 from vqa.trainer.team import Team
 
-BATCH_SIZE, BATCH_SIZE_ON_GPU = 256, 1024
+BATCH_SIZE, BATCH_SIZE_ON_GPU = 256, 512
 
 
 @torch.no_grad()

@@ -64,7 +64,7 @@ def node_states(gru: nn.GRU, embedded: Tensor, nodes: Nodes) -> Tensor:
     """nodes x hidden, from the embeddings of `nodes.words`."""
     input_weight, state_weight, input_bias, state_bias = gru.parameters()
     factors: list[Tensor] = [embedded, input_weight]
-    if embedded.is_cuda:  # tensor cores want rows of a multiple of 8, which 300 and 620 are not
+    if not embedded.is_cpu:  # tensor cores want rows of a multiple of 8, which 300 and 620 are not
         factors = [F.pad(factor, (0, -gru.input_size % 8)) for factor in factors]
     first, *later = _take(linear(factors[0], factors[1], input_bias), nodes.word_of_node).split(
         nodes.level_sizes

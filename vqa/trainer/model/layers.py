@@ -50,7 +50,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def for_each(table: Tensor, index: Tensor) -> Tensor:
     """table[index]. On a GPU, index_select's gradient would add in an order that differs from run to run."""
-    return table[index] if table.is_cuda else table.index_select(0, index)
+    return table.index_select(0, index) if table.is_cpu else table[index]
 
 
 class Dense(nn.Linear):

@@ -32,7 +32,7 @@ class Seating:
 
 def weighted_sums(attention: Tensor, grid: Pooled, seating: Seating) -> Tensor:
     """The sum of p H for each question and glimpse. A CPU is spared the questions x windows x channels tensor."""
-    if attention.is_cuda:
+    if not attention.is_cpu:
         return torch.bmm(attention.to(grid.means.dtype), grid.means.index_select(0, seating.image_of))
     images, (_, glimpses, windows) = len(grid.means), attention.shape
     seated = attention.new_zeros(images * seating.seats, glimpses, windows).index_copy(
