@@ -17,6 +17,7 @@ import vqa
 from vqa import VqaError, open_store
 from vqa.trainer import loop, splits, text
 from vqa.trainer.config import load_config
+from vqa.trainer.grids import Grids
 from vqa.trainer.run import Run
 
 
@@ -81,8 +82,23 @@ def test_best_and_last_are_both_kept(store, monkeypatch):
     assert not same_weights("three/best.safetensors", "three/last.safetensors")
 
 
+def test_features_kept_on_the_device_give_the_same_model(store, monkeypatch):
+    def kept(*arguments):  # training itself asks for this only on a GPU
+        grids = Grids(*arguments)
+        grids.keep_on_device()
+        return grids
+
+    monkeypatch.setattr("vqa.trainer.train.Grids", kept)
+    for name, fits in [("streamed", False), ("resident", True)]:
+        monkeypatch.setattr("vqa.trainer.grids._fits", lambda *_, fits=fits: fits)
+        train(store, name, "vqa2", precision="fp32")
+    torch.testing.assert_close(
+        load_file("resident/last.safetensors"), load_file("streamed/last.safetensors"), atol=1e-3, rtol=0
+    )
+
+
 @pytest.mark.gpu
-def test_features_kept_on_the_gpu_give_the_same_model(store, monkeypatch):
+def test_features_pooled_once_on_the_gpu_give_the_same_losses(store, monkeypatch):
     train(store, "resident", "vqa2")
     monkeypatch.setattr("vqa.trainer.grids.SPARE_SHARE", 1)
     train(store, "streamed", "vqa2")
