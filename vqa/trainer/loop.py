@@ -24,7 +24,7 @@ from vqa.trainer.run import Run
 from vqa.trainer.scoring import Marker, answer_all
 from vqa.trainer.team import Team
 
-STEPS_BETWEEN_CHECKS_ON_GPU = 50  # a check waits for the device
+STEPS_BETWEEN_CHECKS_ON_GPU = 20  # a check waits for the device
 
 
 @contextmanager
