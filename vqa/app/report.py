@@ -66,11 +66,8 @@ def _samples(table: pa.Table, answered: list[list[Answer]], rows: np.ndarray) ->
 @torch.no_grad()
 def _illustrate(examination: Examination, table: pa.Table) -> list[list[str]]:
     """For each question, its picture and then the mean of its glimpses, as far as there are any."""
-    run, store, (network, examples) = (
-        examination.runs[0],
-        examination.stores[0],
-        examination.members(table)[0],
-    )
+    run, store = examination.runs[0], examination.stores[0]
+    network, examples = examination.members(table)[0]
     attention = network(examples.batch(np.arange(len(table))).inputs)[1]
     drawn: list[list[str]] = []
     for index, image in enumerate(store.find(table["image"].to_pylist())):

@@ -62,8 +62,9 @@ def members(answer: str) -> list[str]:
 
 
 @lru_cache(1 << 18)
-def _as_set(answer: str) -> str:
-    return ",".join(members(answer))
+def as_set(answer: str) -> str:
+    """One spelling for all DAQUAR answers with the same items."""
+    return ", ".join(members(answer))
 
 
 def _lower(answer: str) -> str:
@@ -74,7 +75,7 @@ def answer_sheet(references: Sequence[str], metric: str = "vqa") -> Sheet:
     """How answers to a question are read before they are compared, and its references read that way."""
     read: Callable[[str], str] = normalise
     if metric == "set":
-        read, references = _as_set, references[:1]
+        read, references = as_set, references[:1]
     elif len(references) == 1 and not normalise(references[0]):
         read = _lower  # such as "A" or "+", which would match "the"
     elif len(references) > 1 and len(set(map(_tidy, references))) == 1:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import regex
 
-from vqa.data.metric import credit, members
+from vqa.data.metric import as_set, credit
 
 PADDING, UNKNOWN = 0, 1
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -78,7 +78,7 @@ class Words:
 def answer_key(answer: str, metric: str) -> str:
     """Spellings with one key are one answer: "Yes." and "yes", but not "-5" and "5"."""
     if metric == "set":
-        return ", ".join(members(answer))
+        return as_set(answer)
     text = " ".join(answer.casefold().split())
     return text.removesuffix(".") or text
 
