@@ -3,47 +3,34 @@
 Names load on first use, so that `import vqa` costs nothing and each stage loads only its own libraries.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
 from vqa.errors import VqaError
+lazy from vqa.app.ablate import ablate
+lazy from vqa.app.demo import demo
+lazy from vqa.app.download import download
+lazy from vqa.app.predict import load_run
+lazy from vqa.app.report import report
+lazy from vqa.app.serve import serve
+lazy from vqa.data.dataset import FeatureDataset
+lazy from vqa.data.results import check, score
+lazy from vqa.data.store import open_store
+lazy from vqa.pipeline.extract import extract
+lazy from vqa.trainer.evaluate import evaluate, submit
+lazy from vqa.trainer.train import train
 
-if TYPE_CHECKING:
-    from vqa.app.ablate import ablate as ablate
-    from vqa.app.demo import demo as demo
-    from vqa.app.download import download as download
-    from vqa.app.predict import load_run as load_run
-    from vqa.app.report import report as report
-    from vqa.app.serve import serve as serve
-    from vqa.data.dataset import FeatureDataset as FeatureDataset
-    from vqa.data.results import check as check
-    from vqa.data.results import score as score
-    from vqa.data.store import open_store as open_store
-    from vqa.pipeline.extract import extract as extract
-    from vqa.trainer.evaluate import evaluate as evaluate
-    from vqa.trainer.evaluate import submit as submit
-    from vqa.trainer.train import train as train
-
-_HOMES = {
-    "FeatureDataset": "data.dataset",
-    "ablate": "app.ablate",
-    "check": "data.results",
-    "demo": "app.demo",
-    "download": "app.download",
-    "evaluate": "trainer.evaluate",
-    "extract": "pipeline.extract",
-    "load_run": "app.predict",
-    "open_store": "data.store",
-    "report": "app.report",
-    "score": "data.results",
-    "serve": "app.serve",
-    "submit": "trainer.evaluate",
-    "train": "trainer.train",
-}
-__all__ = ["VqaError", *_HOMES]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'vqa' has no attribute {name!r}")
-    return getattr(import_module(f"vqa.{_HOMES[name]}"), name)
+__all__ = [
+    "FeatureDataset",
+    "VqaError",
+    "ablate",
+    "check",
+    "demo",
+    "download",
+    "evaluate",
+    "extract",
+    "load_run",
+    "open_store",
+    "report",
+    "score",
+    "serve",
+    "submit",
+    "train",
+]

@@ -6,12 +6,18 @@ import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
+lazy from importlib import metadata
 
 import typer
 from typer import Argument, Option
+lazy from msgspec import to_builtins
 
 import vqa
 from vqa.errors import Stopped, VqaError, explain
+lazy from vqa import display
+lazy from vqa.app.overlay import save
+lazy from vqa.progress import say
+lazy from vqa.trainer.config import load_config
 
 app = typer.Typer(
     help="Visual question answering on grid features: extract once, train again and again.",
@@ -47,16 +53,12 @@ def _print(view: str, result: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result), flush=True)
     else:
-        from vqa import display
-
         getattr(display, view)(result)
 
 
 def _version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        print(version("vqa"))
+        print(metadata.version("vqa"))
         raise typer.Exit
 
 
@@ -181,10 +183,6 @@ def show_config(
     as_json: Json = False,
 ) -> None:
     """Print every setting of a preset or file, as TOML."""
-    from msgspec import to_builtins
-
-    from vqa.trainer.config import load_config
-
     _print("config", to_builtins(load_config(preset, settings or [])), as_json)
 
 
@@ -297,8 +295,6 @@ def predict(
             for question, answers in zip(questions, answered, strict=True)
         ]
         if attention:
-            from vqa.app.overlay import save
-
             save(model.draw(image, *questions), attention, Path(image))
     files = {"out": out and str(out), "attention": attention and str(attention)}
     _print("predict", {"answers": asked[0]["answers"], "questions": asked, **files}, as_json)
@@ -363,8 +359,6 @@ def main() -> None:
     try:
         app(prog_name="vqa")
     except Exception as error:
-        from vqa.progress import say
-
         if (message := explain(error)) is None:
             raise
         say(message if isinstance(error, Stopped) else f"Error: {message}", "red")

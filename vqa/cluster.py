@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from importlib.machinery import ModuleSpec
 from itertools import islice
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import dask
 from distributed import Client, KilledWorker, Nanny, Scheduler, SpecCluster, get_worker
@@ -21,7 +21,6 @@ from vqa.errors import VqaError
 from vqa.hardware import cores, gpus
 from vqa.progress import say
 
-T = TypeVar("T")
 MOST_CPU_WORKERS = 16
 _THREADS = "VQA_WORKER_THREADS"
 _SETTINGS = {
@@ -113,7 +112,7 @@ def connect(
         yield client
 
 
-def run_tasks(
+def run_tasks[T](
     client: Client, function: Callable[..., T], calls: Iterable[tuple[Any, ...]], slots: int
 ) -> Iterator[T]:
     """Results as they come. Only `slots` tasks a worker are in flight, however many workers there are

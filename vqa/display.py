@@ -1,5 +1,6 @@
 """Each command's result, for a person at a terminal."""
 
+import json
 import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -147,7 +148,5 @@ def download(result: Result) -> None:
 
 def config(result: Result) -> None:
     """As TOML, ready to save and edit."""
-    import json
-
     for key, value in result.items():
         _line(f"# {key} is not set" if value is None else f"{key} = {json.dumps(value, ensure_ascii=False)}")

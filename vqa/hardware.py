@@ -4,16 +4,14 @@ import ctypes
 import os
 import platform
 import re
-from typing import TYPE_CHECKING
+
+lazy import torch
 
 from vqa.errors import VqaError
 
-if TYPE_CHECKING:
-    import torch
-
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def gpus(device: str) -> list[int]:
@@ -33,15 +31,11 @@ def _gpu_count() -> int:
         ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
         return 0  # no driver, which spares a coordinator the import of torch
-    import torch
-
     return torch.cuda.device_count()
 
 
-def pick_device(device: str, position: int = 0) -> "torch.device":
+def pick_device(device: str, position: int = 0) -> torch.device:
     """The device for the process at `position` among those on this machine."""
-    import torch
-
     found = gpus(device)
     if not found:
         return torch.device("cpu")
@@ -49,18 +43,14 @@ def pick_device(device: str, position: int = 0) -> "torch.device":
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def has_bf16(device: "torch.device") -> bool:
+def has_bf16(device: torch.device) -> bool:
     """Whether bfloat16 runs in hardware. Where it is emulated, it is slower than fp32."""
-    import torch
-
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return has_onednn() and torch.cpu._is_avx512_bf16_supported()
+    return has_onednn() and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def has_onednn() -> bool:
-    import torch
-
     return torch.backends.mkldnn.is_available() and platform.machine().lower() in ("x86_64", "amd64")
 
 

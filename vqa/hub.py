@@ -3,19 +3,17 @@
 import hashlib
 from pathlib import Path
 
+lazy from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
 from vqa.errors import VqaError
 
 
 def hub_file(name: str, filename: str, remedy: str) -> Path:
     """A file of the model `name`. A cached copy is used without asking the network."""
-    from huggingface_hub import try_to_load_from_cache
-
     try:
         cached = try_to_load_from_cache(name, filename)
         if isinstance(cached, str):
             return Path(cached)
-        from huggingface_hub import hf_hub_download
-
         return Path(hf_hub_download(name, filename))
     except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
         raise VqaError(

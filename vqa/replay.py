@@ -4,12 +4,10 @@ import gc
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from functools import cache
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-
-T = TypeVar("T")
 
 
 @cache
@@ -25,7 +23,7 @@ def _on_device(value: Any) -> list[Tensor]:
     return _on_device(list(vars(value).values())) if is_dataclass(value) else []
 
 
-class Replay(Generic[T]):
+class Replay[T]:
     """Calls `function` once, records its kernels on the second call, and from then on replays them.
 
     That is exact if only the contents of the arguments' device tensors differ between calls. Each call

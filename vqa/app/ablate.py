@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 
 from vqa import cluster
 from vqa.app.charts import ablation_chart
@@ -52,8 +53,6 @@ def _store(study: Study) -> Store:
 
 
 def _train_and_score(study: Study, config: Config, folder: Path) -> Path:
-    import torch
-
     if not (folder.parent / STUDY).exists():
         raise cluster.unseen(folder.parent)
     with _one_at_a_time, silence():

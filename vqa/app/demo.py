@@ -6,6 +6,8 @@ from typing import Any
 
 from vqa.data.files import AnyPath
 from vqa.pipeline.extract import extract
+lazy from vqa.app.report import report
+lazy from vqa.trainer.train import train
 
 WEIGHTS = "timm/resnet18.a1_in1k"
 SETTINGS = {
@@ -32,9 +34,6 @@ def demo(
     extract(
         pictures, store, backbone="resnet18", weights=weights or WEIGHTS, size=128, limit=limit, device=device
     )
-
-    from vqa.app.report import report
-    from vqa.trainer.train import train
 
     train(store, set=SETTINGS, out=run, resume=True, device=device)
     page = report([run], folder / "report.html", split="test", device=device)

@@ -73,7 +73,7 @@ def _illustrate(examination: Examination, table: pa.Table) -> list[list[str]]:
     for index, image in enumerate(store.find(table["image"].to_pylist())):
         try:
             picture = decode(read_image_file(Path(image.path)))
-        except (OSError, VqaError):
+        except OSError, VqaError:
             drawn.append([])  # the image folder may be gone
             continue
         picture.thumbnail((THUMBNAIL, THUMBNAIL))

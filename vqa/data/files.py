@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+lazy from filelock import FileLock, Timeout
 
 from vqa.errors import VqaError
 
@@ -102,8 +103,6 @@ def map_table(path: Path) -> pa.Table:
 @contextmanager
 def exclusive(lock: Path, what: Path) -> Iterator[None]:
     """Refuse a second writer. The system frees the lock when its holder dies, however it dies."""
-    from filelock import FileLock, Timeout
-
     try:
         held = FileLock(lock).acquire(timeout=0)
     except Timeout:

@@ -43,7 +43,7 @@ class Image(msgspec.Struct, gc=False):
     def path(self) -> str:
         return f"{self.folder}/{self.name}"
 
-    def settle(self, outcome: "Outcome") -> None:
+    def settle(self, outcome: Outcome) -> None:
         self.digest, self.checksum, self.failure = outcome.digest, outcome.checksum, outcome.failure
         self.state, self.row = (FAILED, None) if outcome.failure else (DONE, outcome.row)
 
@@ -84,7 +84,7 @@ def read_images(store: Path) -> list[Image]:
     if not (store / layout.IMAGES).exists():
         return []
     table = map_table(store / layout.IMAGES)
-    images: list[Image] = list(map(Image, *(_values(table[name]) for name in SCHEMA.names)))
+    images: list[Image] = list(map(Image, *(_values(table[name]) for name in SCHEMA.names), strict=True))
     for image in images:
         if image.state == PENDING and image.row in outcomes:
             image.settle(outcomes[image.row])

@@ -30,9 +30,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     def shape(self) -> tuple[int, int, int]:
         return self.grid, self.grid, self.channels
 
-    def require_same(
-        self, other: "Recipe", what: str, remedy: str, fields: tuple[str, ...] = IDENTITY
-    ) -> None:
+    def require_same(self, other: Recipe, what: str, remedy: str, fields: tuple[str, ...] = IDENTITY) -> None:
         def shown(recipe: Recipe, field: str) -> str:
             if field == "weights_sha256":
                 return f"{recipe.weights} (SHA-256 {recipe.weights_sha256[:12]})"

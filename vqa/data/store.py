@@ -68,7 +68,7 @@ class Store:
         self._maps: dict[int, list[np.ndarray]] = {}
         self._checked: set[int] = set()
 
-    def __reduce__(self) -> tuple[type["Store"], tuple[Path]]:
+    def __reduce__(self) -> tuple[type[Store], tuple[Path]]:
         return Store, (self.path,)  # pickling a map would copy it
 
     def _require_mappable(self, array: layout.Array) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 import pyarrow as pa
+lazy import zarr
 
 from vqa.data import layout
 from vqa.data.files import exclusive, replacing, sync, write_table
@@ -80,8 +81,6 @@ def save_images(path: Path, recipe: Recipe, images: list[Image]) -> None:
 
 
 def _write_metadata(path: Path, recipe: Recipe, rows: int) -> None:
-    import zarr
-
     # Zarr composes the documents in memory, because its own writes are not durable.
     documents: dict[str, Any] = {}
     attributes = {"format_version": layout.FORMAT_VERSION, "recipe": msgspec.to_builtins(recipe)}

@@ -54,7 +54,7 @@ def as_seen(picture: Image.Image) -> Image.Image:
         levels = np.nan_to_num(np.asarray(picture, np.float32))
         white = 65535 if picture.mode != "F" else 1 if levels.max() <= 1 else 255
         picture = Image.fromarray(
-            (levels * (255 / max(white, levels.max()))).round().clip(0).astype(np.uint8)
+            (levels * (255 / max(white, float(levels.max())))).round().clip(0).astype(np.uint8)
         )
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))

@@ -17,6 +17,7 @@ from vqa.pipeline import resnet, weights
 from vqa.pipeline.architectures import RESNETS
 from vqa.replay import Replay
 from vqa.transfer import download, upload_rows
+lazy from vqa.pipeline import timm_models
 
 NOT_FINITE = "its features are not finite; check the weights, or use --dtype uint8 or float32"
 
@@ -53,8 +54,6 @@ class Encoder:
     def _build(self, file: Path | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         name = self.recipe.backbone
         if name not in RESNETS:
-            from vqa.pipeline import timm_models
-
             return timm_models.build(name, self.recipe.size, file, self.device, dtype)
         state = weights.load(file) if file else resnet.random_weights(name)
         resnet.require_fit(name, state, self.recipe.weights)

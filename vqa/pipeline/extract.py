@@ -19,6 +19,8 @@ from vqa.pipeline import attach, plan, recipes
 from vqa.pipeline.find import scan
 from vqa.pipeline.weights import locate_for
 from vqa.progress import bar, say
+lazy from vqa import cluster
+lazy from vqa.pipeline import task
 
 TASKS_PER_WORKER = 2  # one computes while the other decodes or writes
 TASKS_PER_GPU = 4
@@ -118,9 +120,6 @@ def _save_plan(
 def _run(
     path: Path, recipe: Recipe, device: str, workers: int | None, scheduler: str | None, slots: int
 ) -> None:
-    from vqa import cluster
-    from vqa.pipeline import task
-
     pending = plan.Pending(path)
     pa.default_memory_pool().release_unused()
     say(

@@ -19,7 +19,7 @@ from vqa.pipeline.decode import read_image_file
 def _digest(image: Image) -> int | None:
     try:
         return xxhash.xxh3_64_intdigest(read_image_file(Path(image.path)))
-    except (OSError, VqaError):
+    except OSError, VqaError:
         return None  # a worker will say why
 
 

@@ -9,6 +9,7 @@ from vqa.data.recipe import DTYPES, IDENTITY, PRECISIONS, STORAGE, Recipe
 from vqa.errors import VqaError, at_least_one, one_of
 from vqa.pipeline import weights as weights_files
 from vqa.pipeline.architectures import RESNETS, STRIDE
+lazy from vqa.pipeline import timm_models
 
 SMALLEST, LARGEST = 32, 2048
 
@@ -46,8 +47,6 @@ def resolve(
         mean: tuple[float, ...] = (0.485, 0.456, 0.406)
         std: tuple[float, ...] = (0.229, 0.224, 0.225)
     else:
-        from vqa.pipeline import timm_models
-
         backbone, weights, mean, std = timm_models.published(backbone, weights)
         native, channels = timm_models.measure(backbone, size)
     if grid and grid > native:

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
+lazy import torch
 
 from vqa.cluster import unseen, worker_threads
 from vqa.data import layout
@@ -20,9 +20,7 @@ from vqa.errors import VqaError
 from vqa.hardware import pick_device
 from vqa.pipeline import weights
 from vqa.pipeline.decode import decode, read_image_file
-
-if TYPE_CHECKING:
-    from vqa.pipeline.encoder import Encoder
+lazy from vqa.pipeline.encoder import NOT_FINITE, Encoder, resize
 
 NOT_FOUND = "there is no such file"
 _loading = threading.Lock()
@@ -37,12 +35,8 @@ class Job:
 
 
 @lru_cache(1)
-def _tools(job: Job, threads: int) -> tuple["Encoder", ThreadPoolExecutor]:
+def _tools(job: Job, threads: int) -> tuple[Encoder, ThreadPoolExecutor]:
     """Built on first use, so that workers that restart or join late need no set-up."""
-    import torch
-
-    from vqa.pipeline.encoder import Encoder
-
     shared = job.weights_file and job.weights_file.is_file()
     file = weights.locate_for(job.recipe, str(job.weights_file) if shared else None)
     device = pick_device(job.device)
@@ -52,8 +46,6 @@ def _tools(job: Job, threads: int) -> tuple["Encoder", ThreadPoolExecutor]:
 
 def release() -> None:
     """Free the backbone on a worker that outlives the extraction."""
-    import torch
-
     _tools.cache_clear()
     gc.collect()
     torch.cuda.empty_cache()
@@ -65,7 +57,6 @@ def extract_chunk(job: Job, chunk: int, paths: dict[int, str]) -> tuple[str, lis
         raise unseen(job.store)
     with _loading:
         encoder, decoders = _tools(job, worker_threads())
-    from vqa.pipeline.encoder import NOT_FINITE, resize
 
     def load(row: int) -> tuple[Outcome, np.ndarray | None]:
         try:

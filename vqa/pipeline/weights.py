@@ -2,14 +2,14 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+lazy import torch
+lazy from safetensors.torch import load_file
+lazy from torch import Tensor
 
 from vqa.data.recipe import Recipe
 from vqa.errors import VqaError
 from vqa.hub import hub_file, sha256
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 RANDOM = "random"
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
@@ -44,11 +44,8 @@ def locate_for(recipe: Recipe, weights: str | None = None) -> Path | None:
     return file
 
 
-def load(file: Path) -> dict[str, "Tensor"]:
+def load(file: Path) -> dict[str, Tensor]:
     """A state dict from safetensors or a PyTorch file, without running any code in it."""
-    import torch
-    from safetensors.torch import load_file
-
     try:
         if file.suffix in _FILE_SUFFIXES[1:]:
             state = torch.load(file, map_location="cpu", weights_only=True)

@@ -75,7 +75,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
     checkpoint_seconds: Amount = 300
 
-    def scaled_to(self, questions: int) -> "Config":
+    def scaled_to(self, questions: int) -> Config:
         """Fill in what was left to depend on the amount of training data."""
         batch_size = self.batch_size or min(512, max(32, 2 ** round(math.log2(2 * math.sqrt(questions)))))
         steps = math.ceil(questions / batch_size)

@@ -158,7 +158,7 @@ def submit(
     if examination.stores[0].states["skipped"]:
         warn("The store was made with --limit, so the file lacks questions that a server would expect.")
     ids = table["question_id"].to_pylist()
-    results = list(map(Result, ids, map(first, examination.answer(table))))
+    results = list(map(Result, ids, map(first, examination.answer(table)), strict=True))
     require_valid(results, dict(zip(ids, table["choices"].to_pylist(), strict=True)), path)
     write_text(path, msgspec.json.encode(results).decode())
     return {

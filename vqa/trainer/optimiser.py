@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
 from vqa.trainer.config import Config
 
@@ -22,11 +23,11 @@ def learning_rate(config: Config, step: int, steps: int) -> float:
 @torch.no_grad()
 def average(averaged: Sequence[Tensor], latest: Sequence[Tensor], memory: float) -> None:
     """One update of a moving average that remembers about `memory` steps."""
-    torch._foreach_lerp_(list(averaged), list(latest), 1 / max(1, memory))
+    torch.foreach.lerp_(list(averaged), list(latest), 1 / max(1, memory))
 
 
 class Adam:
-    """torch.optim.AdamW's fused kernel, called directly: that class imports the compiler, for a second."""
+    """torch.optim.AdamW, fused, in its functional form: that class imports the compiler, for a second."""
 
     def __init__(self, model: nn.Module, weight_decay: float) -> None:
         self.parameters = dict(model.named_parameters())
@@ -47,13 +48,16 @@ class Adam:
             }
             if chosen:
                 weights: list[Tensor] = [self.parameters[name] for name in chosen]
-                torch._fused_adamw_(
+                adamw(
                     weights,
                     list(chosen.values()),
                     [self.state[f"mean/{name}"] for name in chosen],
                     [self.state[f"square/{name}"] for name in chosen],
                     [],
-                    [torch.full((), float(step), device=weights[0].device)] * len(chosen),
+                    list(
+                        torch.full((len(chosen),), step - 1.0, device=weights[0].device)
+                    ),  # it counts them up
+                    fused=True,
                     lr=rate,
                     beta1=0.9,
                     beta2=0.999,

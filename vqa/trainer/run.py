@@ -19,6 +19,7 @@ from vqa.errors import VqaError
 from vqa.trainer.config import Config
 from vqa.trainer.model.network import Network
 from vqa.trainer.text import Ragged, Words
+lazy from vqa.trainer.sentences import open_encoder
 
 FORMAT_VERSION = 1
 DESCRIPTION, VOCABULARY, METRICS = "run.json", "vocabulary.json", "metrics.jsonl"
@@ -78,7 +79,7 @@ class Run:
         self.config, self.recipe = description.config, description.recipe
 
     @staticmethod
-    def open(folder: AnyPath) -> "Run":
+    def open(folder: AnyPath) -> Run:
         path = Path(folder).absolute()
         if not (path / DESCRIPTION).is_file():
             raise VqaError(
@@ -146,8 +147,6 @@ class Run:
         """Questions as the network takes them. `remember` keeps sentence vectors on disk for other runs."""
         if not self.config.sentence_encoder:
             return Words(questions).ids(self.word_ids)
-        from vqa.trainer.sentences import open_encoder
-
         encoder = open_encoder(self.config.sentence_encoder)
         if encoder.sha256 != self.description.sentence_encoder_sha256:
             raise VqaError(

@@ -75,7 +75,7 @@ class SentenceEncoder:
             }
             try:
                 write_table(self.folder / f"{uuid.uuid4().hex}.arrow", pa.table(columns))
-            except (VqaError, OSError):
+            except VqaError, OSError:
                 warn(f"{self.folder} cannot be written, so later runs will encode the questions again.")
         return np.stack([known[key] for key in keys])
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import distributed, nn
@@ -12,8 +12,6 @@ from torch import distributed, nn
 from vqa.errors import VqaError
 from vqa.hardware import pick_device
 from vqa.progress import silence
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Team:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every member's value, in order of rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:

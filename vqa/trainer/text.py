@@ -32,7 +32,7 @@ class Ragged:
     starts: np.ndarray
 
     @staticmethod
-    def of(rows: Sequence[Sequence[int]]) -> "Ragged":
+    def of(rows: Sequence[Sequence[int]]) -> Ragged:
         starts = np.cumsum([0, *map(len, rows)])
         return Ragged(np.fromiter(chain.from_iterable(rows), np.int64, starts[-1]), starts)
 
@@ -111,7 +111,7 @@ def soft_targets(references: pa.ChunkedArray, answers: list[str], metric: str) -
     pairs, matches = np.unique((question * len(answers) + answer)[answer >= 0], return_counts=True)
     question, answer = np.divmod(pairs, len(answers))
     given = pc.list_value_length(lists).to_numpy()[question]
-    scores = np.fromiter(map(credit, matches.tolist(), given.tolist()), np.float64, len(pairs))
+    scores = np.fromiter(map(credit, matches.tolist(), given.tolist(), strict=True), np.float64, len(pairs))
     weights = scores / np.bincount(question, scores)[question]
     starts = np.searchsorted(question, np.arange(len(lists) + 1))
     return Ragged(answer, starts), Ragged(weights.astype(np.float32), starts)

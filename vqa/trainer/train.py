@@ -23,6 +23,7 @@ from vqa.trainer.loop import Trainer
 from vqa.trainer.model.network import Network
 from vqa.trainer.run import DESCRIPTION, RESUME, Description, Run, Vocabulary
 from vqa.trainer.team import Team, assemble
+lazy from vqa.trainer.sentences import open_encoder
 
 
 def train(
@@ -119,8 +120,6 @@ def _prepare(
     targets = text.soft_targets(references, answers, chosen.metric)
     config, start, sha256 = config.scaled_to(len(questions)), None, None
     if config.sentence_encoder:
-        from vqa.trainer.sentences import open_encoder
-
         encoder = open_encoder(config.sentence_encoder)
         asked, sha256 = encoder.cached(questions), encoder.sha256
         config = msgspec.structs.replace(config, embedding_width=asked.shape[1])

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -12,8 +12,6 @@ import pyarrow as pa
 from vqa.data.files import read_text
 from vqa.data.questions import Question, to_table
 from vqa.errors import VqaError
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Source:
         return table.append_column("image_as_typed", table["image"]).replace_schema_metadata(metadata)
 
 
-def by_key(files: Iterable[Path], key: Callable[[Path], Key | None]) -> dict[Key, Path]:
+def by_key[Key: Hashable](files: Iterable[Path], key: Callable[[Path], Key | None]) -> dict[Key, Path]:
     """The files that have a key. Two with one key must be copies of each other."""
     found: dict[Key, Path] = {}
     for file in files:

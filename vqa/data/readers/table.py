@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+lazy from pyarrow import parquet
 
 from vqa.data.files import read_text
 from vqa.data.questions import SPLITS, Question, as_text, require_question
@@ -123,8 +124,6 @@ def _json_lines(path: Path) -> Rows:
 
 
 def _parquet(path: Path) -> Any:
-    from pyarrow import parquet
-
     try:
         return parquet.ParquetFile(path)
     except pa.ArrowException as error:
@@ -149,11 +148,11 @@ def _list(value: Any, column: str, where: str) -> list[str]:
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
         try:
             value = _parse_json(value)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             try:
                 # NumPy prints ['a' 'b'], which Python would read as one string.
                 value = ast.literal_eval(re.sub(r"""(['"])\s+(['"])""", r"\1, \2", value))
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
                 raise VqaError(f'{where}: cannot read {column}. Write it as ["a", "b"] or a|b.') from None
     elif isinstance(value, str):
         if "," in value and not re.search("[|;]", value):

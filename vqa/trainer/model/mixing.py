@@ -23,7 +23,7 @@ class Seating:
     seats: int
 
     @staticmethod
-    def of(image_of: np.ndarray, device: torch.device) -> "Seating":
+    def of(image_of: np.ndarray, device: torch.device) -> Seating:
         counts = np.bincount(image_of)
         seat = np.argsort(np.argsort(image_of, kind="stable")) - (counts.cumsum() - counts)[image_of]
         seats = int(counts.max())

@@ -31,7 +31,7 @@ class Inputs:
         asked: np.ndarray,
         device: torch.device,
         level_sizes: np.ndarray | None = None,
-    ) -> "Inputs":
+    ) -> Inputs:
         seating = Seating.of(image_of, device)
         if asked.dtype.kind == "f" or (device.type == "cpu" and level_sizes is None):
             return Inputs(grids, seating, upload(asked, device))
