@@ -82,9 +82,7 @@ def questions(folder: Path, count: int, pictures: int) -> Path:
 
 def store(path: Path, count: int) -> Path:
     """A store of the default shape with random features, as if from `photos`."""
-    recipe = recipes.resolve(
-        None, backbone=None, weights="random", size=None, grid=None, dtype=None, precision=None
-    )
+    recipe = recipes.new(recipes.Flags(weights="random"))
     rng, table = np.random.default_rng(0), []
     grids = rng.integers(256, size=(64, *recipe.shape), dtype=np.uint8)
     with writer.locked(path):

@@ -192,6 +192,10 @@ def test_quantising_is_within_half_a_step(grid):
     assert (abs(restored - grid) <= half_step + 1e-6 * abs(grid).max((0, 1)) + 1e-30).all()
 
 
+def seen(data, stretch=True):
+    return decode.decode(io.BytesIO(data), stretch).picture
+
+
 def saved(picture, format="PNG", **options):
     picture.save(buffer := io.BytesIO(), format, **options)
     return buffer.getvalue()
@@ -210,7 +214,7 @@ def saved(picture, format="PNG", **options):
 def test_pictures_are_turned_upright(orientation, as_stored):
     upright, exif = np.random.default_rng(0).integers(256, size=(4, 6, 3), dtype=np.uint8), Image.Exif()
     exif[0x0112] = orientation
-    assert np.array_equal(decode.decode(saved(Image.fromarray(as_stored(upright)), exif=exif)), upright)
+    assert np.array_equal(seen(saved(Image.fromarray(as_stored(upright)), exif=exif)), upright)
 
 
 @pytest.mark.parametrize(
@@ -227,11 +231,11 @@ def test_pictures_are_turned_upright(orientation, as_stored):
     ids=["16-bit", "alpha", "grey-alpha", "palette", "cmyk", "float", "1-bit"],
 )
 def test_pictures_have_the_colours_a_person_sees(data, expected):
-    assert decode.decode(data).getpixel((0, 0)) == expected
+    assert seen(data).getpixel((0, 0)) == expected
 
 
 @pytest.mark.filterwarnings("ignore:Image size")
 @pytest.mark.parametrize("side", [16_000, 60_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     with pytest.raises(VqaError, match="limit of 250,000,000 pixels"):
-        decode.decode(f"P5 {side} {side} 255 ".encode())
+        seen(f"P5 {side} {side} 255 ".encode())

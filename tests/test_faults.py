@@ -33,7 +33,7 @@ import vqa
 from vqa import VqaError, open_store
 
 IMAGES = 320
-SLOW_FLAGS = [*TINY_FLAGS, "--size=192"]
+SLOW_FLAGS = [*TINY_FLAGS[:2], "--size=192"]
 
 
 @pytest.fixture(scope="module")
@@ -242,7 +242,7 @@ def test_a_read_only_store_trains_and_refuses_extraction(training, store, data):
 
 
 def test_a_store_may_grow_under_a_running_trainer(training, own_store, tmp_path):
-    process = start(*training[0], "--features", own_store, "--out=run")
+    process = start("train", "--features", own_store, *training[0][3:], "--out=run")
     wait_until(Path("run/run.json").exists)
     process.send_signal(signal.SIGSTOP)
     made.pictures(tmp_path / "more", 40)

@@ -54,8 +54,8 @@ def test_accuracy(prediction, references, expected):
 
 
 def test_daquar_answers_are_sets():
-    assert metric.accuracy("pen, book", ["book, pen"], "set") == 1
-    assert metric.accuracy("book", ["book, pen"], "set") == 0
+    assert metric.accuracy("pen, book", ["book, pen"], metric.SETS) == 1
+    assert metric.accuracy("book", ["book, pen"], metric.SETS) == 0
 
 
 def test_top5_asks_for_the_commonest_reference(store):

@@ -76,7 +76,7 @@ def test_the_command_draws_each_glimpse_on_the_upright_picture(run):
     assert result["answers"][0]["answer"] == "1"
     assert Image.open("a.png").size == (2 * 400 + overlay.GAP, 300)
     assert (
-        "the photograph itself"
+        "not an attention picture"
         in command("predict", run, "turned.jpg", "q", "--attention", "turned.jpg", status=1).stderr
     )
 

@@ -145,7 +145,7 @@ def test_a_sentence_encoder_encodes_each_question_once_across_runs(store, photo,
     Path("bert/vocab.txt").write_text("\n".join(words))
     assert train(store, "a", "vqa2", epochs=30, sentence_encoder="bert")["accuracy"] > 80
     assert vqa.load_run("a").ask(photo, "How many walls are there?")[0].answer == "1"
-    sentences.open_encoder.cache_clear()
+    sentences._opened.cache_clear()
     monkeypatch.delattr(sentences.SentenceEncoder, "encode")
     train(store, "b", "vqa2", sentence_encoder="bert")
     assert vqa.evaluate("b")["questions"] == 48

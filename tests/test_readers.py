@@ -11,8 +11,6 @@ from pyarrow import parquet
 
 from vqa import VqaError, open_store
 from vqa.data import readers
-from vqa.data.images import Image
-from vqa.data.linking import Linker
 from vqa.trainer.text import tokenise
 
 
@@ -106,7 +104,13 @@ def test_answers_stay_as_typed(tmp_path):
 
 @pytest.mark.parametrize(
     "cell",
-    ['["red", "dark red"]', "['red', 'dark red']", "['red' 'dark red']", "red|dark red", "red; dark red"],
+    [
+        '["red", "dark red"]',
+        "['red', 'dark red']",
+        "['red' 'dark red']",
+        "red|dark red",
+        "('red', 'dark red')",
+    ],
 )
 def test_several_answers_in_a_cell(tmp_path, cell):
     path = made.table(tmp_path / "q.csv", [("a", "q", cell)], ("image", "question", "answers"))
@@ -134,9 +138,10 @@ def test_a_bad_table_is_refused_with_the_cause(tmp_path, text, message):
         read(written(tmp_path, text))
 
 
-CELL = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters="\n"), max_size=12).map(
-    lambda s: f"x{s}x"
-)
+CELL = st.text(
+    st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="|", include_characters="\n"),
+    max_size=12,
+).map(lambda s: f"x{s}x")
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
@@ -163,29 +168,6 @@ def test_any_bytes_give_questions_or_a_clear_error(tmp_path_factory, tail, kind)
         assert all(row["question"] and row["answers"] for row in read(path))
     except VqaError as error:
         assert path.name in str(error)
-
-
-@pytest.mark.parametrize(
-    ("typed", "expected"),
-    [
-        ("a/cat.png", "a/cat.png"),
-        ("b\\cat.png", "b/cat.png"),
-        ("./a/Dog.JPG", "a/dog.jpg"),
-        ("dog", "a/dog.jpg"),
-        ("pics/a/dog.jpg", "a/dog.jpg"),
-        ("/data/pics/a/dog.jpg", "a/dog.jpg"),
-        ("../pics/a/dog.jpg", "a/dog.jpg"),
-        ("caf\u00e9.png", "cafe\u0301.png"),
-        ("COCO_val2014_000000000042.jpg", "val2017/000000000042.jpg"),
-        ("other/dog.jpg", None),
-    ],
-)
-def test_images_are_found_as_people_name_them(typed, expected):
-    names = ["a/cat.png", "b/cat.png", "a/dog.jpg", "cafe\u0301.png", "val2017/000000000042.jpg"]
-    assert (
-        Linker(Image(name, "/data/pics", 1, 1) for name in names).resolve(typed, "/data/tables", "q.csv")
-        == expected
-    )
 
 
 @pytest.mark.parametrize(

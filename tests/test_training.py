@@ -15,6 +15,7 @@ from support import DEVICES, TINY_MODEL, extract, same_weights, train
 
 import vqa
 from vqa import VqaError, open_store
+from vqa.data.metric import OFFICIAL, TEXT
 from vqa.trainer import loop, splits, text
 from vqa.trainer.config import load_config
 from vqa.trainer.grids import Grids
@@ -24,7 +25,7 @@ from vqa.trainer.run import Run
 def test_soft_targets_follow_the_official_score():
     references = pa.chunked_array([[["cat"] * 7 + ["Dog.", "dog", "rare"], ["rare"], ["dog"]]])
     ids, weights = (
-        part.padded(np.arange(3)) for part in text.soft_targets(references, ["dog", "cat"], "vqa")
+        part.padded(np.arange(3)) for part in text.soft_targets(references, ["dog", "cat"], OFFICIAL)
     )
     assert ids[0].tolist() == [0, 1]
     np.testing.assert_allclose(weights, [[0.6 / 1.6, 1 / 1.6], [0, 0], [1, 0]])
@@ -32,7 +33,7 @@ def test_soft_targets_follow_the_official_score():
 
 def test_the_vocabulary_keeps_signs_apart_and_spells_as_the_main_set_does():
     references = pa.chunked_array([[["yes"], ["-5"], ["5"], ["Yes."], ["Yes."]]])
-    assert text.answer_vocabulary(references, 3, 10, "vqa") == ["yes", "-5", "5"]
+    assert text.answer_vocabulary(references, 3, 10, TEXT) == ["yes", "-5", "5"]
 
 
 def test_the_model_learns_from_the_image_and_eval_agrees_with_training(run):

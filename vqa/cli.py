@@ -4,20 +4,38 @@ import json
 import os
 import signal
 import sys
+from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 lazy from importlib import metadata
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 lazy from msgspec import to_builtins
 
 import vqa
 from vqa.errors import Stopped, VqaError, explain
 lazy from vqa import display
-lazy from vqa.app.overlay import save
-lazy from vqa.progress import say
+lazy from vqa.app import overlay
+lazy from vqa.progress import say, warn
 lazy from vqa.trainer.config import load_config
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The last of a repeated flag would win without a word. A number may override, as scripts expect;
+        of two files or names, both may be meant."""
+        given, _, order = self.make_parser(ctx).parse_args(list(args))
+        for flag, times in Counter(order).items():
+            if times > 1 and not (flag.multiple or getattr(flag, "is_flag", False)):
+                problem = f"{flag.opts[0]} is given {times} times, and takes one value."
+                if not flag.type.name.startswith("int"):
+                    raise VqaError(f"{problem} Run the command once for each.")
+                warn(f"{problem} The last counts: {given[flag.name]}.")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="Visual question answering on grid features: extract once, train again and again.",
@@ -27,6 +45,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+command = partial(app.command, cls=_Command)
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
@@ -69,7 +88,7 @@ def _root(
     pass
 
 
-@app.command()
+@command()
 def demo(
     out: Annotated[Path, Option(help="Where the store, run and report go.")] = Path("vqa-demo"),
     weights: Annotated[
@@ -83,7 +102,7 @@ def demo(
     _print("demo", vqa.demo(out, weights=weights, limit=limit, device=device), as_json)
 
 
-@app.command()
+@command()
 def extract(
     images: Annotated[
         Path | None, Option(metavar="DIR", help="Searched for images and question sets.")
@@ -91,7 +110,9 @@ def extract(
     out: Annotated[Path, Option(metavar="STORE", help="The store to make or update.")] = Path("feats.zarr"),
     questions: Annotated[Path | None, Option(help="A further question set: a file or a folder.")] = None,
     name: Annotated[str | None, Option(help="What to call that set.")] = None,
-    backbone: Annotated[str | None, Option(help="A ResNet or any timm model.  [default: resnet152]")] = None,
+    backbone: Annotated[
+        str | None, Option(metavar="NAME[.TAG]", help="A ResNet or any timm model.  [default: resnet152]")
+    ] = None,
     weights: Annotated[
         str | None, Option(metavar="HUB_NAME|FILE|random", help="By default, ImageNet weights from the Hub.")
     ] = None,
@@ -101,6 +122,10 @@ def extract(
     precision: Annotated[
         str | None, Option(help="auto, or fp32 for no half precision.  [default: auto]")
     ] = None,
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Of the pixels, from 0 to 1. By default, the weights' own.")
+    ] = None,
+    std: Annotated[str | None, Option(metavar="R,G,B", help="Their deviation, likewise.")] = None,
     device: Device = "auto",
     workers: Workers = None,
     scheduler: Scheduler = None,
@@ -122,6 +147,8 @@ def extract(
         grid=grid,
         dtype=dtype,
         precision=precision,
+        mean=mean,
+        std=std,
         device=device,
         workers=workers,
         scheduler=scheduler,
@@ -131,7 +158,7 @@ def extract(
     raise typer.Exit(1 if result["failed"] else 0)
 
 
-@app.command()
+@command()
 def info(
     store: Annotated[Path, Argument()] = Path("feats.zarr"),
     verify: Annotated[
@@ -145,7 +172,7 @@ def info(
     raise typer.Exit(1 if result["damaged_chunks"] or (verify and not result["complete"]) else 0)
 
 
-@app.command()
+@command()
 def train(
     features: Annotated[Path | None, Option(metavar="STORE", help="[default: feats.zarr]")] = None,
     dataset: Dataset = None,
@@ -176,7 +203,7 @@ def train(
         _print("train", result, as_json)
 
 
-@app.command("config")
+@command("config")
 def show_config(
     preset: Annotated[str, Argument(metavar="PRESET|FILE")] = "default",
     settings: Settings = None,
@@ -186,7 +213,7 @@ def show_config(
     _print("config", to_builtins(load_config(preset, settings or [])), as_json)
 
 
-@app.command("eval")
+@command("eval")
 def evaluate(
     runs: Runs,
     split: Split = "val",
@@ -200,7 +227,7 @@ def evaluate(
     _print("scores", vqa.evaluate(runs, split, features, dataset=dataset, wups=wups, device=device), as_json)
 
 
-@app.command()
+@command()
 def score(
     results: Annotated[Path, Option(help="A results file, in the evaluation server's format.")],
     annotations: Annotated[Path, Option(help="An official annotations file.")],
@@ -210,7 +237,7 @@ def score(
     _print("scores", vqa.score(results, annotations), as_json)
 
 
-@app.command()
+@command()
 def submit(
     runs: Runs,
     split: Split,
@@ -224,7 +251,7 @@ def submit(
     _print("submit", vqa.submit(runs, split, out, features, dataset=dataset, device=device), as_json)
 
 
-@app.command()
+@command()
 def check(
     results: Annotated[Path, Option(help="A results file, in the evaluation server's format.")],
     questions: Annotated[Path, Option(help="The official questions file that it answers.")],
@@ -234,7 +261,7 @@ def check(
     _print("check", vqa.check(results, questions), as_json)
 
 
-@app.command()
+@command()
 def ablate(
     features: Annotated[Path, Option(metavar="STORE")] = Path("feats.zarr"),
     dataset: Dataset = None,
@@ -264,7 +291,7 @@ def ablate(
     _print("ablate", result, as_json)
 
 
-@app.command()
+@command()
 def predict(
     arguments: Annotated[list[str], Argument(metavar="RUN... IMAGE QUESTION...")],
     attention: Annotated[Path | None, Option(metavar="FILE.png", help="Draw where the model looked.")] = None,
@@ -284,6 +311,8 @@ def predict(
         raise VqaError(
             'Write either: vqa predict RUN IMAGE "QUESTION", or: vqa predict RUN --table FILE --out FILE.csv'
         )
+    if attention:
+        overlay.require_free(attention)
     model = vqa.load_run(runs, weights, device)
     if table:
         asked = model.ask_table(table, images, out, top)
@@ -295,12 +324,12 @@ def predict(
             for question, answers in zip(questions, answered, strict=True)
         ]
         if attention:
-            save(model.draw(image, *questions), attention, Path(image))
+            overlay.save(model.draw(image, *questions), attention)
     files = {"out": out and str(out), "attention": attention and str(attention)}
     _print("predict", {"answers": asked[0]["answers"], "questions": asked, **files}, as_json)
 
 
-@app.command()
+@command()
 def report(
     runs: Annotated[list[Path], Argument(metavar="RUN...")],
     out: Annotated[Path, Option(metavar="FILE.html")] = Path("report.html"),
@@ -313,7 +342,7 @@ def report(
     _print("report", vqa.report(runs, out, split=split, features=features, device=device), as_json)
 
 
-@app.command()
+@command()
 def serve(
     runs: Runs,
     host: Annotated[str, Option(help="Anything but loopback lets others on the network in.")] = "127.0.0.1",
@@ -330,7 +359,7 @@ def serve(
     vqa.serve(runs, host, port, weights=weights, device=device, ready=ready)
 
 
-@app.command()
+@command()
 def download(
     dataset: Annotated[str, Argument(metavar="vqa1|vqa2")],
     folder: Annotated[Path, Argument(metavar="DIR")],

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from vqa.data.caveats import caveats
 from vqa.progress import printable
 
 Result = dict[str, Any]
@@ -68,12 +69,18 @@ def info(result: Result) -> None:
     _table(["", ""], rows)
 
 
+def _caveats(result: Result, about: str = "") -> None:
+    for caveat in caveats(result):
+        _line(about + caveat)
+
+
 def train(result: Result) -> None:
     _line(
         f"Best validation accuracy {result['accuracy']:.2f} (top-5 {result['top5']:.2f}) at epoch "
         f"{result['best_epoch']} of {result['epochs']}; {result['questions_per_second']:,.0f} questions/s, "
         f"{result['data_wait_percent']:.0f}% of the time waiting for data."
     )
+    _caveats(result)
     _line(f"Next: vqa eval {shlex.quote(result['run'])}")
 
 
@@ -88,6 +95,7 @@ def scores(result: Result) -> None:
     figures = ", ".join(f"{name} {result[key]:.2f}" for key, name in names.items() if key in result)
     where = f" of {result['dataset']} {result['split']}" if "split" in result else ""
     _line(f"{figures} on {result['questions']:,} questions{where}")
+    _caveats(result)
 
 
 def submit(result: Result) -> None:
@@ -109,6 +117,7 @@ def ablate(result: Result) -> None:
         ((r["name"], spread(r, "accuracy"), spread(r, "top5")) for r in result["rows"]),
     )
     _line(f"\nScored on {result['dataset']} {result['split']}. Wrote {result['csv']} and {result['chart']}")
+    _caveats(result)
 
 
 def predict(result: Result) -> None:
@@ -125,6 +134,8 @@ def report(result: Result) -> None:
         ["Run", *runs[0]["settings"], "Split", "Accuracy", "Top-5"],
         ((r["run"], *map(str, r["settings"].values()), r["split"], r["accuracy"], r["top5"]) for r in runs),
     )
+    for run in runs:
+        _caveats(run, f"{run['run']}: ")
     _line(f"\nWrote {result['report']}")
 
 
@@ -134,6 +145,7 @@ def demo(result: Result) -> None:
         ["Question", "Answer", "Reference"], ((s["question"], s["answer"], s["reference"]) for s in samples)
     )
     _line(f"\nAccuracy {result['accuracy']:.2f} on {result['questions']:,} easy-VQA test questions.")
+    _caveats(result)
     _line(f"Open {result['report']} in a browser. Then try:")
     _line(
         f"  vqa predict {run} {shlex.join([samples[0]['image'], samples[0]['question']])} --attention look.png"

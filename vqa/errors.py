@@ -1,8 +1,9 @@
 """The exceptions that a user can cause, and helpers to word them."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from difflib import get_close_matches
+from functools import wraps
 from importlib import import_module
 from itertools import islice
 from types import ModuleType
@@ -29,6 +30,26 @@ def explain(error: Exception) -> str | None:
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", str(error)):
         return "Out of memory. Use fewer --workers, or a smaller --set batch_size."
     return None
+
+
+def explained[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """For what users call: whatever a command would print as an error is raised as a VqaError."""
+
+    @wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return function(*arguments, **keywords)
+        except Exception as error:
+            if isinstance(error, VqaError) or (message := explain(error)) is None:
+                raise
+            raise VqaError(message) from error
+
+    return call
+
+
+def listed[T](given: str | Iterable[T]) -> list[T] | list[str]:
+    """Where a list is expected, one string is one item, not its letters."""
+    return [given] if isinstance(given, str) else list(given)
 
 
 def some(items: Collection[object], most: int = 5) -> str:

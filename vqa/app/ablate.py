@@ -14,10 +14,15 @@ import torch
 
 from vqa import cluster
 from vqa.app.charts import ablation_chart
-from vqa.data.files import AnyPath, exclusive, read_json, write_csv, write_json
+from vqa.data import caveats
+from vqa.data.files import AnyPath, read_json, write_csv, write_json
+from vqa.data.locks import exclusive
+from vqa.data.questions import metric_of
+from vqa.data.recipe import Recipe
 from vqa.data.store import Store
-from vqa.errors import VqaError, at_least_one
+from vqa.errors import VqaError, at_least_one, explained
 from vqa.progress import bar, say, silence
+from vqa.sharing import callers_state_kept
 from vqa.trainer import splits
 from vqa.trainer.config import Config, Settings, load_config
 from vqa.trainer.evaluate import evaluate
@@ -25,7 +30,7 @@ from vqa.trainer.train import train
 
 STUDY, RESULT = "study.json", "result.json"
 BYTES_PER_WORKER = 4e9
-_one_at_a_time = threading.Lock()  # runs in one process would share its random generator
+_one_at_a_time = threading.Lock()  # each run has all of its worker's cores
 
 
 def variants() -> Iterator[tuple[str, dict[str, Any]]]:
@@ -44,6 +49,7 @@ class Study:
     dataset: str
     split: str
     fingerprint: str
+    scored: str  # a fingerprint of the split that is scored
     device: str
 
 
@@ -67,16 +73,31 @@ def _train_and_score(study: Study, config: Config, folder: Path) -> Path:
             resumable=False,
         )
         scored = evaluate(folder, study.split, _store(study), wups=False, device=study.device)
-    write_json(folder / RESULT, trained | scored)
+    write_json(folder / RESULT, trained | scored | {"scored": study.scored})
     return folder
+
+
+def _identity(recipe: Recipe) -> Recipe:
+    """A store keeps its features when it is brought to a later format, or its weights get another name."""
+    return msgspec.structs.replace(recipe, preprocessing="", weights="")
+
+
+def _is_done(folder: Path, study: Study) -> bool:
+    """A run that was scored on other questions keeps its weights, and is scored again."""
+    return (folder / RESULT).exists() and read_json(folder / RESULT).get("scored") == study.scored
 
 
 def _require_same_study(path: Path, described: dict[str, Any]) -> None:
     if (path / STUDY).exists():
         before = read_json(path / STUDY)
+        if not isinstance(before, dict) or not {"dataset", "data", "recipe"} <= before.keys():
+            raise VqaError(f"{path} exists and is not an ablation. Choose another --out.")
+        before["recipe"] = msgspec.json.decode(
+            msgspec.json.encode(_identity(msgspec.convert(before["recipe"], Recipe)))
+        )
         if changed := [key for key, value in before.items() if described.get(key) != value]:
             raise VqaError(f"{path} holds a study with another {', '.join(changed)}. Choose another --out.")
-    elif any(not entry.name.startswith(".") for entry in path.iterdir()):
+    elif path.is_file() or (path.exists() and any(not e.name.startswith(".") for e in path.iterdir())):
         raise VqaError(f"{path} exists and is not an ablation. Choose another --out.")
 
 
@@ -90,6 +111,8 @@ def _row(name: str, changes: dict[str, Any], folders: list[Path]) -> dict[str, A
     return row | {"seeds": len(folders), "runs": list(map(str, folders))}
 
 
+@explained
+@callers_state_kept()
 def ablate(
     features: AnyPath = "feats.zarr",
     dataset: str | None = None,
@@ -108,9 +131,14 @@ def ablate(
     base, store, path = load_config(config, set, epochs=epochs), Store(features), Path(out).absolute()
     dataset = store.choose(dataset)
     split = splits.final_split(store.questions(dataset))
-    store.find(splits.of_splits(store.questions(dataset), split)["image"].unique().to_pylist())
-    fingerprint = splits.choose(store, dataset, base).fingerprint(store)
-    study = Study(store.path, dataset, split, fingerprint, device if scheduler else device.partition(":")[0])
+    chosen = splits.choose(store, dataset, base)
+    fingerprint = chosen.fingerprint(store)
+    asked = splits.as_trained(store, dataset, split, base, chosen.held_out)
+    scored = splits.fingerprint(store, asked, columns=("question", "answers", "choices", "group"))
+    scored += f" {metric_of(asked).name} {splits.left_out(store, dataset, split, base, chosen.held_out)}"
+    study = Study(
+        store.path, dataset, split, fingerprint, scored, device if scheduler else device.partition(":")[0]
+    )
     table = {
         name: changes
         for name, changes in variants()
@@ -121,20 +149,15 @@ def ablate(
         path / f"{name}-seed{n}": load_config(base, table[name], seed=n) for n in numbers for name in table
     }
 
+    described = {"dataset": dataset, "data": fingerprint, "split": split, "recipe": _identity(store.recipe)}
+    described = msgspec.json.decode(msgspec.json.encode(described | msgspec.structs.asdict(base)))
+    _require_same_study(path, described)  # before anything is put there
     path.mkdir(parents=True, exist_ok=True)
     with exclusive(path / ".lock", path):
-        described = {
-            "dataset": dataset,
-            "data": fingerprint,
-            "split": split,
-            "recipe": store.recipe,
-            **msgspec.structs.asdict(base),
-        }
-        described = msgspec.json.decode(msgspec.json.encode(described))
         _require_same_study(path, described)
         write_json(path / STUDY, described)
         calls = [
-            (study, settings, folder) for folder, settings in runs.items() if not (folder / RESULT).exists()
+            (study, settings, folder) for folder, settings in runs.items() if not _is_done(folder, study)
         ]
         say(f"{len(runs)} runs on {dataset}, scored on {split}; {len(calls)} to do.")
         if calls:
@@ -151,10 +174,12 @@ def ablate(
         ablation_chart(
             rows, f"{dataset} {split}: mean and standard deviation of {seeds} seeds", path / "ablation.png"
         )
+    first = read_json(next(iter(runs)) / RESULT)
     return {
         "rows": rows,
         "dataset": dataset,
         "split": split,
+        **{key: first[key] for key in ("questions", *caveats.KEYS)},
         "trained": len(calls),
         "csv": str(path / "ablation.csv"),
         "chart": str(path / "ablation.png"),

@@ -4,6 +4,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from vqa.data import caveats
 from vqa.data.files import AnyPath
 from vqa.pipeline.extract import extract
 lazy from vqa.app.report import report
@@ -39,7 +40,7 @@ def demo(
     page = report([run], folder / "report.html", split="test", device=device)
     scored = page["runs"][0]
     return {
-        **{key: scored[key] for key in ("accuracy", "top5", "questions")},
+        **{key: scored[key] for key in ("accuracy", "top5", "questions", *caveats.KEYS)},
         "samples": [
             sample | {"image": str(pictures / sample["image"])} for sample in scored["samples"][:SAMPLES]
         ],

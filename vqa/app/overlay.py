@@ -5,14 +5,15 @@ import io
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image, ImageFilter, PngImagePlugin
 
-from vqa.data.files import replacing
+from vqa.data.files import replacing, require_replaceable
 from vqa.errors import VqaError
 
 LARGEST = 800  # pixels on a panel's longer side
 SMALLEST = 256
 GAP = 6
+SIGNATURE = "Attention, drawn by vqa predict"
 
 
 def on_cells(attention: np.ndarray, side: int) -> np.ndarray:
@@ -47,13 +48,23 @@ def sheet(picture: Image.Image, rows: list[list[np.ndarray]]) -> Image.Image:
     return whole
 
 
-def save(picture: Image.Image, path: Path, source: Path) -> None:
-    if path.exists() and path.samefile(source):
-        raise VqaError(f"--attention {path} is the photograph itself. Choose another name.")
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return SIGNATURE.encode() in file.read(256)
+
+
+def require_free(path: Path) -> None:
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise VqaError(f"--attention {path} must end in .png or .jpg.")
+    require_replaceable(path, _is_ours, "an attention picture", "--attention")
+
+
+def save(picture: Image.Image, path: Path) -> None:
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Comment", SIGNATURE)
     with replacing(path) as partial:
-        picture.save(partial, "PNG" if path.suffix.lower() == ".png" else "JPEG")
+        kind = "PNG" if path.suffix.lower() == ".png" else "JPEG"
+        picture.save(partial, kind, pnginfo=text, comment=SIGNATURE)
 
 
 def data_url(picture: Image.Image) -> str:

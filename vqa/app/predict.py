@@ -1,7 +1,8 @@
 """Asking a trained model about any picture."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+import io
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +12,51 @@ from PIL import Image
 from torch import Tensor
 
 from vqa.app import overlay
-from vqa.data.files import AnyPath, write_csv
+from vqa.data.files import AnyPath, is_path, write_csv
 from vqa.data.linking import Linker
 from vqa.data.questions import require_question
+from vqa.data.readers import cells, rows
 from vqa.data.readers import table as tables
-from vqa.errors import VqaError, at_least_one, some
-from vqa.hardware import pick_device
-from vqa.pipeline.decode import as_seen, decode, read_image_file
+from vqa.errors import VqaError, at_least_one, explained, listed, some
+from vqa.hardware import cores, pick_device
+from vqa.pipeline.decode import Seen, as_seen, decode, from_array, open_image_file
 from vqa.pipeline.encoder import NOT_FINITE, Encoder, resize
 from vqa.pipeline.find import scan
 from vqa.pipeline.weights import locate_for
 from vqa.progress import bar
-from vqa.trainer.evaluate import Runs, open_runs
+from vqa.sharing import computing
+from vqa.trainer.evaluate import Runs, common_metric, open_runs
 from vqa.trainer.model.answer import Choices
 from vqa.trainer.model.network import Inputs
 from vqa.trainer.ranking import Answer, rank
 from vqa.trainer.scoring import BATCH_SIZE
 from vqa.trainer.text import Ragged
 
-Picture = AnyPath | bytes | Image.Image
+Picture = AnyPath | bytes | Image.Image | np.ndarray
 PICTURES_REMEMBERED = 4
 
 
 def _contents(image: AnyPath | bytes) -> bytes:
-    return image if isinstance(image, bytes) else read_image_file(Path(image))
+    if isinstance(image, bytes):
+        return image
+    with open_image_file(Path(image)) as file:
+        return file.read()
+
+
+def _choices(given: Any, questions: int) -> Choices:
+    """For each question its choices as text, read as a table's cell would be."""
+    if given is None:
+        return [None] * questions
+    if (
+        isinstance(given, str)
+        or len(given) != questions
+        or (questions > 1 and any(isinstance(c, str) for c in given))
+    ):
+        raise VqaError(f"choices must have a list, or None, for each of the {questions:,} questions.")
+    return [
+        cells.several(sorted(c) if isinstance(c, set) else c, "choices", "Cannot answer") or None
+        for c in given
+    ]
 
 
 class Model:
@@ -48,34 +70,43 @@ class Model:
                 recipe,
                 locate_for(recipe, str(weights) if weights else None),
                 self.device,
-                torch.get_num_threads(),
+                min(torch.get_num_threads(), cores()),
             )
             for recipe in {run.recipe for run in self.runs}
         }
         # Keyed by content, so further questions cost no backbone pass, and an edited file is seen afresh.
-        self._from_file = lru_cache(PICTURES_REMEMBERED)(lambda data: self._encode(decode(data)))
-        self._from_pixels = lru_cache(PICTURES_REMEMBERED)(
-            lambda *raw: self._encode(Image.frombytes("RGB", *raw))
+        self._from_file = lru_cache(PICTURES_REMEMBERED)(
+            lambda data: self._encode(partial(decode, io.BytesIO(data)))
         )
+        self._from_pixels = lru_cache(PICTURES_REMEMBERED)(
+            lambda size, *views: self._encode(
+                lambda stretch: Seen(
+                    Image.frombytes("RGB", size, views[self._stretches.index(stretch)]), False
+                )
+            )
+        )
+        self._stretches = sorted({recipe.checked for recipe in self._encoders})  # runs of format 1 do not
 
-    def _encode(self, picture: Image.Image) -> tuple[Image.Image, list[list[Tensor]]]:
+    def _encode(self, see: Callable[[bool], Seen]) -> tuple[Image.Image, list[list[Tensor]]]:
         """A small copy to draw on, and for each run the row that its store would hold."""
-        rows = {}
+        pictures, stored = {stretch: see(stretch).picture for stretch in self._stretches}, {}
         for recipe, encoder in self._encoders.items():
-            if (parts := encoder([resize(picture, recipe.size)])[0]) is None:
+            if (parts := encoder([resize(pictures[recipe.checked], recipe.size)])[0]) is None:
                 raise VqaError(NOT_FINITE)
-            rows[recipe] = [torch.from_numpy(part[None]).to(self.device) for part in parts]
+            stored[recipe] = [torch.from_numpy(part[None]).to(self.device) for part in parts]
+        picture = pictures[self._stretches[-1]]
         picture.thumbnail((overlay.LARGEST, overlay.LARGEST))
-        return picture, [rows[run.recipe] for run in self.runs]
+        return picture, [stored[run.recipe] for run in self.runs]
 
-    def _look(self, image: Picture) -> tuple[Image.Image, list[list[Tensor]]]:
+    def _look(self, image: Any) -> tuple[Image.Image, list[list[Tensor]]]:
         try:
-            if isinstance(image, Image.Image):
-                picture = as_seen(image)
-                return self._from_pixels(picture.size, picture.tobytes())
-            return self._from_file(_contents(image))
+            if is_path(image) or isinstance(image, bytes):
+                return self._from_file(_contents(image))
+            picture = image if isinstance(image, Image.Image) else from_array(image)
+            views = [as_seen(picture, stretch).picture for stretch in self._stretches]
+            return self._from_pixels(views[0].size, *(view.tobytes() for view in views))
         except (OSError, VqaError) as error:
-            name = "the picture" if isinstance(image, bytes | Image.Image) else image
+            name = image if is_path(image) else "the picture"
             raise VqaError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
 
     @torch.no_grad()
@@ -89,27 +120,29 @@ class Model:
             outputs.append(network(Inputs.of(stored, image_of, asked, self.device)))
         return outputs
 
+    @explained
     @torch.no_grad()
     def ask_many(
         self, image: Picture, questions: Sequence[str], choices: Choices | None = None, top: int = 5
     ) -> list[list[Answer]]:
         """`ask` for several questions about one picture. `choices` has an entry for each."""
         at_least_one(top=top)
-        answered = []
+        questions, answered = listed(questions), []
+        choices = _choices(choices, len(questions))
         for start in range(0, len(questions), BATCH_SIZE):
             batch = list(questions[start : start + BATCH_SIZE])
-            given = choices[start : start + BATCH_SIZE] if choices else [None] * len(batch)
+            given = choices[start : start + BATCH_SIZE]
             distributions = [
                 network.head.distribution(hidden, top, given)
                 for network, (hidden, _) in zip(self._networks, self._forward(image, batch), strict=True)
             ]
-            answered += rank(distributions, given, top, self.runs[0].description.metric)
+            answered += rank(distributions, given, top, common_metric(self.runs))
         return answered
 
     def ask(
         self, image: Picture, question: str, choices: Sequence[str] | None = None, top: int = 5
     ) -> list[Answer]:
-        """The best answers, best first. `image` is a path, a file's bytes or a Pillow image."""
+        """The best answers, best first. `image` is a path, a file's bytes, a Pillow image or an array."""
         return self.ask_many(image, [question], [choices], top)[0]
 
     def attention(self, image: Picture, question: str) -> list[np.ndarray]:
@@ -127,46 +160,60 @@ class Model:
 
     def draw(self, image: Picture, *questions: str) -> Image.Image:
         """The picture under each glimpse, side by side, with a row for each question."""
-        rows = [self.attention(image, question) for question in questions]
-        if not rows[0]:
+        glimpses = [self.attention(image, question) for question in questions or [""]]
+        if not glimpses[0]:
             raise VqaError(
                 "This run has no spatial attention to draw. Train with attention=spatial, mixed or hybrid."
             )
-        return overlay.sheet(self.picture(image), rows)
+        return overlay.sheet(self.picture(image), glimpses)
 
+    @explained
+    @computing()
     def ask_table(
-        self, table: AnyPath, images: AnyPath | None = None, out: AnyPath | None = None, top: int = 5
+        self, table: Any, images: AnyPath | None = None, out: AnyPath | None = None, top: int = 5
     ) -> list[dict[str, Any]]:
-        """Answer a table of `image` and `question`. Pictures are looked for under `images`, or beside it."""
-        path = Path(table).resolve()
+        """Answer a file or DataFrame of `image` and `question`. Pictures are looked for under `images`, or
+        beside the file."""
         if out and Path(out).exists():
             raise VqaError(f"{out} exists. Choose another --out.")
-        rows, folder = tables.read(path, need_answers=False), Path(images or path.parent).resolve()
-        linker = Linker(scan(folder)[0])
-        by_file: dict[Path, list[int]] = {}
-        for index, row in enumerate(rows):
-            name = linker.resolve(row.image, path.parent.as_posix(), str(table))
-            by_file.setdefault(folder / name if name else path.parent / row.image, []).append(index)
-        if absent := [rows[indices[0]].image for file, indices in by_file.items() if not file.is_file()]:
+        path = Path(table).resolve() if is_path(table) else None
+        folder = Path(images or (path.parent if path else ".")).resolve()
+        home, source = (path.parent, str(table)) if path else (folder, "The DataFrame")
+        if not (
+            asked := tables.read(rows.of_file(path) if path else rows.of_frame(table), home, to_answer=True)
+        ):
+            raise VqaError(f"{source} holds no questions.")
+        typed = list(dict.fromkeys(row.image for row in asked))
+        files = {text: home / text for text in typed}
+        if not all(map(Path.is_file, files.values())):
+            found, others = scan(folder)
+            linker = Linker(found, (file.parent.as_posix() for file in others if tables.is_table(file)))
+            names = linker.paths(typed, home.as_posix(), source)
+            files |= {text: folder / name for text, name in zip(typed, names, strict=True) if name}
+        if absent := [text for text, file in files.items() if not file.is_file()]:
             raise VqaError(
-                f"{table} names images that are not under {folder}: {some(absent)}. Pass --images DIR."
+                f"{source} names images that are not under {folder}: {some(absent)}. Pass --images DIR."
             )
+        by_file: dict[Path, list[int]] = {}
+        for index, row in enumerate(asked):
+            by_file.setdefault(files[row.image], []).append(index)
         answered: dict[int, list[Answer]] = {}
-        with bar("Answering", len(rows), "questions") as advance:
+        with bar("Answering", len(asked), "questions") as advance:
             for file, indices in by_file.items():
-                asked = [rows[index] for index in indices]
-                found = self.ask_many(file, [q.question for q in asked], [q.choices for q in asked], top)
-                answered.update(zip(indices, found, strict=True))
+                about = [asked[index] for index in indices]
+                answers = self.ask_many(file, [q.question for q in about], [q.choices for q in about], top)
+                answered.update(zip(indices, answers, strict=True))
                 advance(len(indices))
         if out:
-            lines = ((r.question_id, r.image, r.question, *answered[i][0]) for i, r in enumerate(rows))
-            write_csv(Path(out), ["question_id", "image", "question", "answer", "probability"], lines)
+            lines = ((r.question_id, r.image, r.question, *answered[i][0]) for i, r in enumerate(asked))
+            write_csv(Path(out), tables.PREDICTIONS, lines)
         return [
             {"image": row.image, "question": row.question, "answers": [a._asdict() for a in answered[index]]}
-            for index, row in enumerate(rows)
+            for index, row in enumerate(asked)
         ]
 
 
+@explained
 def load_run(path: Runs, weights: AnyPath | None = None, device: str = "auto") -> Model:
     """Load a run, or several as an ensemble. The store is not needed."""
     return Model(path, weights, device)

@@ -14,10 +14,12 @@ import torch
 from vqa.app import overlay, pages
 from vqa.app.charts import learning_curves
 from vqa.data import metric
-from vqa.data.files import AnyPath, write_text
-from vqa.errors import VqaError
-from vqa.pipeline.decode import decode, read_image_file
+from vqa.data.caveats import caveats
+from vqa.data.files import AnyPath, require_replaceable, write_text
+from vqa.errors import VqaError, explained
+from vqa.pipeline.decode import decode, open_image_file
 from vqa.progress import warn
+from vqa.sharing import computing
 from vqa.trainer.evaluate import Examination, Runs, open_runs
 from vqa.trainer.ranking import Answer
 from vqa.trainer.run import Run, best_epoch
@@ -72,7 +74,8 @@ def _illustrate(examination: Examination, table: pa.Table) -> list[list[str]]:
     drawn: list[list[str]] = []
     for index, image in enumerate(store.find(table["image"].to_pylist())):
         try:
-            picture = decode(read_image_file(Path(image.path)))
+            with open_image_file(Path(image.path)) as file:
+                picture = decode(file, run.recipe.checked).picture
         except OSError, VqaError:
             drawn.append([])  # the image folder may be gone
             continue
@@ -87,6 +90,7 @@ def _illustrate(examination: Examination, table: pa.Table) -> list[list[str]]:
 def _examine(examination: Examination, split: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """A run's scores, and the details that only the page shows."""
     table = examination.answered_questions(split)
+    qualified = examination.caveats(table, split)
     answered = examination.answer(table)
     marker = Marker(table)
     scores = marker.scores(answered)
@@ -112,16 +116,20 @@ def _examine(examination: Examination, split: str) -> tuple[dict[str, Any], dict
         "questions": len(table),
         "accuracy": metric.percent(scores),
         "top5": marker.top5(answered),
+        **qualified,
         "samples": _samples(table, answered, shuffled[:EXAMPLES]),
     }
     return summary, {
         "overall": interval(scores),
+        "caveats": list(caveats(summary)),
         "types": types,
         "confusions": confusions.most_common(CONFUSIONS),
         "gallery": gallery,
     }
 
 
+@explained
+@computing()
 def report(
     runs: Runs,
     out: AnyPath = "report.html",
@@ -132,8 +140,7 @@ def report(
 ) -> dict[str, Any]:
     """Write the page. A run whose store is gone shows its curves and validation scores alone."""
     opened, path = list({run.path: run for run in open_runs(runs)}.values()), Path(out)
-    if path.exists() and not pages.is_ours(path):
-        raise VqaError(f"{path} exists and is not a vqa report. Choose another --out.")
+    require_replaceable(path, pages.is_ours, "a vqa report")
     common = os.path.commonpath([run.path.parent for run in opened])
     rows: list[dict[str, Any]] = []
     details: list[dict[str, Any]] = []

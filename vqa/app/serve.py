@@ -8,7 +8,7 @@ from vqa.app import overlay, pages
 from vqa.app.predict import Model
 from vqa.data.files import AnyPath
 from vqa.data.questions import MOST_CHARACTERS
-from vqa.errors import VqaError, optional
+from vqa.errors import VqaError, explained, optional
 from vqa.trainer.evaluate import Runs
 
 MOST_UPLOAD_BYTES = 64 << 20
@@ -48,6 +48,7 @@ def create_app(model: Model, trusted_hosts: list[str] | None = LOOPBACK) -> Any:
     return app
 
 
+@explained
 def serve(
     run: Runs,
     host: str = "127.0.0.1",

@@ -1,23 +1,29 @@
 """Reading text, and writing files so that a crash leaves the old one or the new one, whole."""
 
 import csv
+import errno
 import io
 import json
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-lazy from filelock import FileLock, Timeout
 
 from vqa.errors import VqaError
 
 AnyPath = str | os.PathLike[str]
 PARTIAL = ".partial"
+# How network and FUSE mounts say that they lack a call.
+UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOLCK}
+
+
+def is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
 
 
 def read_text(path: Path) -> str:
@@ -36,12 +42,37 @@ def read_json(path: Path) -> Any:
 
 
 def sync(path: Path) -> None:
-    if os.name == "posix":
+    """Make a file, or a folder's entries, durable, as far as its file system can."""
+    if os.name != "posix":
+        return
+    try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        # Mounts refuse a folder with all sorts of codes. The file in it is synced already.
+        if error.errno not in UNSUPPORTED and not path.is_dir():
+            raise
+
+
+def is_partial(path: Path) -> bool:
+    return bool(re.fullmatch(rf"\.[0-9a-f]{{32}}\{PARTIAL}", path.name))
+
+
+def require_replaceable(path: Path, is_ours: Callable[[Path], bool], what: str, flag: str = "--out") -> None:
+    """A command may replace its own earlier output, and nothing else."""
+    if path.exists() and not (path.is_file() and is_ours(path)):
+        raise VqaError(f"{path} exists and is not {what}. Give {flag} another file name.")
+
+
+def followed(path: str, was: str | None, now: Path) -> str:
+    """Where `path` is, if it was moved or copied together with something that `was` there and is here `now`."""
+    if was is None or Path(was) == now:
+        return path
+    moved = Path(os.path.normpath(now / os.path.relpath(path, was)))
+    return moved.as_posix() if moved.exists() else path
 
 
 @contextmanager
@@ -98,16 +129,3 @@ def map_table(path: Path) -> pa.Table:
     except (pa.ArrowException, OSError) as error:
         raise VqaError(f"{path} is damaged ({error}). Restore it, or delete it and extract again.") from error
     return table
-
-
-@contextmanager
-def exclusive(lock: Path, what: Path) -> Iterator[None]:
-    """Refuse a second writer. The system frees the lock when its holder dies, however it dies."""
-    try:
-        held = FileLock(lock).acquire(timeout=0)
-    except Timeout:
-        raise VqaError(f"Another command is writing to {what}. Wait for it, or use another --out.") from None
-    with held:
-        for leftover in lock.parent.glob(f".*{PARTIAL}"):
-            leftover.unlink(missing_ok=True)
-        yield

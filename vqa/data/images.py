@@ -7,9 +7,14 @@ import msgspec
 import pyarrow as pa
 
 from vqa.data import layout
-from vqa.data.files import map_table
+from vqa.data.files import followed, map_table
 
 DONE, PENDING, FAILED, SKIPPED, REMOVED = STATES = ("done", "pending", "failed", "skipped", "removed")
+IMAGE_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
+    *(".avif", ".ppm", ".pgm"),
+    *(".heic", ".heif"),  # Pillow cannot read these, but the user should hear that they were left out
+}
 
 SCHEMA = pa.schema(
     {
@@ -22,6 +27,8 @@ SCHEMA = pa.schema(
         "digest": pa.uint64(),
         "checksum": pa.uint64(),
         "failure": pa.string(),
+        "thumbnail": pa.binary(),
+        "stretched": pa.bool_(),
     }
 )
 
@@ -38,6 +45,8 @@ class Image(msgspec.Struct, gc=False):
     digest: int | None = None
     checksum: int | None = None
     failure: str | None = None
+    thumbnail: bytes | None = None  # to find its twins by
+    stretched: bool | None = None
 
     @property
     def path(self) -> str:
@@ -45,6 +54,7 @@ class Image(msgspec.Struct, gc=False):
 
     def settle(self, outcome: Outcome) -> None:
         self.digest, self.checksum, self.failure = outcome.digest, outcome.checksum, outcome.failure
+        self.thumbnail, self.stretched = outcome.thumbnail, outcome.stretched
         self.state, self.row = (FAILED, None) if outcome.failure else (DONE, outcome.row)
 
 
@@ -55,10 +65,13 @@ class Outcome(msgspec.Struct, array_like=True):
     digest: int | None = None
     checksum: int | None = None
     failure: str | None = None
+    thumbnail: bytes | None = None
+    stretched: bool | None = None
 
 
-def to_table(images: list[Image]) -> pa.Table:
-    return pa.table([pa.array((getattr(i, f.name) for i in images), f.type) for f in SCHEMA], schema=SCHEMA)
+def to_table(images: list[Image], store: Path) -> pa.Table:
+    schema = SCHEMA.with_metadata({"store_in": store.parent.as_posix()})
+    return pa.table([pa.array((getattr(i, f.name) for i in images), f.type) for f in SCHEMA], schema=schema)
 
 
 def _values(column: pa.ChunkedArray) -> Iterable[object]:
@@ -84,8 +97,12 @@ def read_images(store: Path) -> list[Image]:
     if not (store / layout.IMAGES).exists():
         return []
     table = map_table(store / layout.IMAGES)
-    images: list[Image] = list(map(Image, *(_values(table[name]) for name in SCHEMA.names), strict=True))
+    columns = (_values(table[name]) for name in SCHEMA.names if name in table.column_names)
+    images: list[Image] = list(map(Image, *columns, strict=True))
+    was = (table.schema.metadata or {}).get(b"store_in", b"").decode() or None
+    folders = {folder: followed(folder, was, store.parent) for folder in {image.folder for image in images}}
     for image in images:
+        image.folder = folders[image.folder]
         if image.state == PENDING and image.row in outcomes:
             image.settle(outcomes[image.row])
     return images

@@ -12,7 +12,7 @@ import xxhash
 from vqa.data.files import replacing
 from vqa.data.recipe import Recipe
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHUNK_ROWS = 32
 
 # Relative to the store. `tables` is an empty Zarr group, so that Zarr readers pass over its files.
@@ -22,6 +22,7 @@ JOURNAL = TABLES / "journal.jsonl"
 LOCK = TABLES / "lock"
 DAMAGED = TABLES / "damaged"
 QUESTIONS = TABLES / "questions"
+RETIRED = TABLES / "retired"
 
 
 @dataclass(frozen=True)

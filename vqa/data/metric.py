@@ -1,13 +1,17 @@
-"""The official VQA accuracy (Eq. 2 is its short form), and its kin for data with one answer."""
+"""When two answers are the same, and what an answer earns. Training and scoring both ask here."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from statistics import fmean
 from typing import Any
 
-Sheet = tuple[Callable[[str], str], tuple[str, ...]]
+lazy import regex
+
+# How a question's answers are read before they are compared, its references read so, and whether they are votes.
+Sheet = tuple[Callable[[str], str], tuple[str, ...], bool]
 
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
 _NUMBERS = "zero one two three four five six seven eight nine ten"
@@ -21,9 +25,10 @@ we'd've we've weren't what'll what're what's what've when's where'd where's wher
 who's who've why'll why're why's won't would've wouldn't wouldn't've y'all y'all'd've y'all'll you'd
 you'd've you'll you're you've
 """
+_DIGITS = {word: str(digit) for digit, word in enumerate(_NUMBERS.split())}
 _REWRITES = {
     **{w[:i] + w[i + 1 :]: w for w in _CONTRACTIONS.split() for i, letter in enumerate(w) if letter == "'"},
-    **{word: str(digit) for digit, word in enumerate(_NUMBERS.split())},
+    **_DIGITS,
     "none": "0",
     "somebody'd": "somebodyd",  # backwards in the official evaluator too
 }
@@ -71,26 +76,93 @@ def _lower(answer: str) -> str:
     return _tidy(answer).lower()
 
 
-def answer_sheet(references: Sequence[str], metric: str = "vqa") -> Sheet:
-    """How answers to a question are read before they are compared, and its references read that way."""
-    read: Callable[[str], str] = normalise
-    if metric == "set":
-        read, references = as_set, references[:1]
-    elif len(references) == 1 and not normalise(references[0]):
-        read = _lower  # such as "A" or "+", which would match "the"
-    elif len(references) > 1 and len(set(map(_tidy, references))) == 1:
-        read = _tidy
-    return read, tuple(map(read, references))
+@lru_cache(1 << 18)
+def plain(answer: str) -> str:
+    """Without case, spacing, a sentence's punctuation or a leading article, and with numbers as digits.
+    Every sign that can carry meaning stays: -5, B+, <10, C++, 1/2."""
+    whole = " ".join(unicodedata.normalize("NFC", answer).casefold().split())
+    text = whole.replace("\u2019", "'").replace("\u2212", "-").rstrip(".!?\u3002 ")
+    for pattern, replacement in (
+        (r"""^(["'])(.+)\1$""", r"\2"),
+        (r"^(?:an?|the) (?=\w)", ""),
+        (r"(?<=\d),(?=\d{3}(?!\d))|(?<=\p{L})'(?=\p{L})|\.(?!\d)", ""),  # 1,000; don't; a.m.
+        (r"(?<=\p{L})-(?=\w)|(?<=\d)-(?=\p{L})|(?<=\p{L}) - (?=\p{L})|[;_]|,(?!\d)|(?<!\d),", " "),
+    ):
+        text = regex.sub(pattern, replacement, text)
+    return (
+        " ".join(_DIGITS.get(word, word) for word in regex.findall(r"\d+(?:[.,]\d+)*|\w+|\S", text)) or whole
+    )
+
+
+class Metric:
+    """The official VQA accuracy, of which Eq. 2 is the short form."""
+
+    name = "vqa"
+
+    def key(self, answer: str) -> str:
+        """Answers with one key are the same answer."""
+        return normalise(answer) or _lower(answer)  # "A" and "+" would both match "the"
+
+    def sheet(self, references: Sequence[str]) -> Sheet:
+        read: Callable[[str], str] = self.key if len(references) == 1 else normalise
+        if len(references) > 1 and len(set(map(_tidy, references))) == 1:
+            read = _tidy  # the official evaluator does not normalise when all agree
+        return read, tuple(map(read, references)), True
+
+    def voted(self, counts: Any, distinct: Any) -> Any:
+        """For arrays of questions, with so many references and distinct keys: whether those are votes."""
+        return counts > 0
+
+
+class Text(Metric):
+    """For a user's own table."""
+
+    name = "text"
+
+    def key(self, answer: str) -> str:
+        return plain(answer)
+
+    def sheet(self, references: Sequence[str]) -> Sheet:
+        keys = tuple(map(self.key, references))
+        return self.key, keys, self.voted(len(keys), len(set(keys)))
+
+    def voted(self, counts: Any, distinct: Any) -> Any:
+        """Ten answers are votes, and so are five or more of which some agree. Fewer are alternatives."""
+        return (counts >= 10) | ((counts >= 5) & (distinct < counts))
+
+
+class Sets(Text):
+    """DAQUAR's: an answer is a set of items."""
+
+    name = "set"
+
+    def key(self, answer: str) -> str:
+        return as_set(answer)
+
+
+class Spelling(Metric):
+    """What a run of format 1 took for the same answer. Its vocabulary is in these terms."""
+
+    name = "spelling"
+
+    def key(self, answer: str) -> str:
+        text = " ".join(answer.casefold().split())
+        return text.removesuffix(".") or text
+
+
+OFFICIAL, TEXT, SETS, SPELLING = Metric(), Text(), Sets(), Spelling()
+METRICS = {metric.name: metric for metric in (OFFICIAL, TEXT, SETS, SPELLING)}
 
 
 def mark(prediction: str, sheet: Sheet) -> float:
     """One question's score, from 0 to 1."""
-    read, given = sheet
-    return credit(given.count(read(prediction)), len(given))
+    read, given, votes = sheet
+    matches = given.count(read(prediction))
+    return credit(matches, len(given)) if votes else float(matches > 0)
 
 
-def accuracy(prediction: str, references: Sequence[str], metric: str = "vqa") -> float:
-    return mark(prediction, answer_sheet(references, metric))
+def accuracy(prediction: str, references: Sequence[str], metric: Metric = OFFICIAL) -> float:
+    return mark(prediction, metric.sheet(references))
 
 
 def commonest(references: Sequence[str]) -> str:

@@ -1,15 +1,24 @@
 """The question table that every reader produces."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
 import pyarrow as pa
 
+from vqa.data.metric import METRICS, Metric
 from vqa.errors import VqaError
 
 SPLITS = ("train", "val", "test", "test-dev")
+_SPLIT_WORDS = {
+    **{split.replace("-", ""): split for split in SPLITS},
+    **dict.fromkeys(["validation", "validate", "valid", "dev", "eval", "evaluation"], "val"),
+    "training": "train",
+    "testing": "test",
+}
 MOST_CHARACTERS = 1_000  # in a question
 MOST_ANSWER_CHARACTERS = 10_000
 
@@ -22,6 +31,8 @@ COLUMNS = {
     "answer_type": pa.string(),
     "question_type": pa.string(),
     "coco_id": pa.int64(),
+    "group": pa.string(),
+    "folder": pa.dictionary(pa.int32(), pa.string()),
 }
 
 
@@ -35,9 +46,18 @@ class Question(msgspec.Struct, gc=False):
     answer_type: str | None = None
     question_type: str | None = None
     coco_id: int | None = None
+    group: str | None = None
+    folder: str | None = None  # of its file, which by default is the set's first
+
+
+@lru_cache(1024)
+def split_called(word: str) -> str | None:
+    return _SPLIT_WORDS.get(re.sub(r"[\s_-]|set$", "", word.lower()))
 
 
 def require_question(text: str, where: str) -> None:
+    if not isinstance(text, str):
+        raise VqaError(f"{where}: a question must be text, not {type(text).__name__}.")
     if not text.strip():
         raise VqaError(f"{where}: the question is empty. Type one in.")
     if len(text) > MOST_CHARACTERS:
@@ -62,9 +82,11 @@ def to_table(questions: Iterable[Question], source: Path) -> pa.Table:
     if not rows:
         raise VqaError(f"{source} holds no questions.")
     answered = {row.split for row in rows if row.answers} | {"train"}
+    folder = source.parent.as_posix()
     for row in rows:
         where = f"{source}, question {row.question_id}"
         require_question(row.question, where)
+        row.folder = row.folder or folder
         if not row.answers and row.split in answered:
             raise VqaError(f"{where}: there is no answer, which the {row.split} split needs. Add one.")
         if max(map(len, row.answers), default=0) > MOST_ANSWER_CHARACTERS:
@@ -78,8 +100,8 @@ def to_table(questions: Iterable[Question], source: Path) -> pa.Table:
         columns = {name: pa.array([getattr(r, name) for r in rows], type_) for name, type_ in COLUMNS.items()}
     except (UnicodeError, OverflowError) as error:
         raise VqaError(f"{source} holds a value that cannot be stored: {error}") from error
-    return pa.table({"question_id": pa.array(ids), **columns})
+    return pa.table({"question_id": pa.array(ids), **columns, "image_as_typed": columns["image"]})
 
 
-def metric_of(table: pa.Table) -> str:
-    return (table.schema.metadata or {}).get(b"metric", b"vqa").decode()
+def metric_of(table: pa.Table) -> Metric:
+    return METRICS[table.schema.metadata[b"metric"].decode()]

@@ -6,10 +6,12 @@ from vqa.errors import VqaError
 
 DTYPES = ("uint8", "float16", "float32")
 PRECISIONS = ("auto", "fp32")
-PREPROCESSING = "upright, RGB on white, whole image to a square, bilinear with antialiasing"
+UNSTRETCHED = "upright, RGB on white, whole image to a square, bilinear with antialiasing"  # format 1
+PREPROCESSING = f"{UNSTRETCHED}, deep levels stretched"
 
 # What makes two sets of features mean the same thing. The weights' name may vary; their hash may not.
-IDENTITY = ("backbone", "weights_sha256", "size", "grid", "channels", "mean", "std", "preprocessing")
+# Preprocessing differs only for some pictures, so it is compared picture by picture.
+IDENTITY = ("backbone", "weights_sha256", "weights_at", "readout", "size", "grid", "channels", "mean", "std")
 STORAGE = ("dtype", "precision")
 
 
@@ -17,6 +19,8 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     backbone: str
     weights: str
     weights_sha256: str
+    weights_at: str = ""  # the place inside a checkpoint
+    readout: str = "features"  # which of a timm model's outputs is the grid
     size: int
     grid: int
     channels: int
@@ -27,6 +31,11 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     precision: str = "auto"
 
     @property
+    def checked(self) -> bool:
+        """False for format 1, which neither stretched levels nor made sure that every weight loaded."""
+        return self.preprocessing != UNSTRETCHED
+
+    @property
     def shape(self) -> tuple[int, int, int]:
         return self.grid, self.grid, self.channels
 
@@ -34,7 +43,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         def shown(recipe: Recipe, field: str) -> str:
             if field == "weights_sha256":
                 return f"{recipe.weights} (SHA-256 {recipe.weights_sha256[:12]})"
-            return str(getattr(recipe, field))
+            return str(getattr(recipe, field) or "the usual")
 
         differences = [
             f"{field.removesuffix('_sha256')} {shown(self, field)}, not {shown(other, field)}"

@@ -12,7 +12,7 @@ from vqa.data.files import AnyPath
 from vqa.data.questions import as_text
 from vqa.data.readers.official import read_annotations, read_questions
 from vqa.data.readers.source import decode
-from vqa.errors import VqaError, some
+from vqa.errors import VqaError, explained, some
 
 
 class Result(msgspec.Struct, gc=False):
@@ -49,6 +49,7 @@ def require_valid(
         )
 
 
+@explained
 def check(results: AnyPath, questions: AnyPath) -> dict[str, Any]:
     """Check a results file against an official questions file, as the server would."""
     given = read_results(Path(results))
@@ -60,6 +61,7 @@ def check(results: AnyPath, questions: AnyPath) -> dict[str, Any]:
     return {"questions": len(given), "valid": True}
 
 
+@explained
 def score(results: AnyPath, annotations: AnyPath) -> dict[str, Any]:
     """The official accuracy of anyone's results file."""
     given, notes = read_results(Path(results)), read_annotations(Path(annotations))

@@ -14,12 +14,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vqa.data import layout
-from vqa.data.files import AnyPath, map_table, read_json
+from vqa.data.files import AnyPath, read_json
 from vqa.data.images import DONE, FAILED, PENDING, REMOVED, SKIPPED, Image, read_images
 from vqa.data.layout import CHUNK_ROWS
+from vqa.data.origin import origin_of, read_set
 from vqa.data.recipe import Recipe
-from vqa.errors import VqaError, some
-from vqa.progress import bar
+from vqa.errors import VqaError, explained, listed, some
+from vqa.progress import bar, warn
 
 MOST_MAPPED_CHUNKS = 16_000  # three maps each, under Linux's default limit of 65,530
 WHY_ABSENT = {
@@ -58,7 +59,7 @@ class Store:
     """A store as it was when opened. It may grow meanwhile; open it again to see the new images."""
 
     def __init__(self, path: AnyPath) -> None:
-        self.path = Path(path).absolute()
+        self.path = Path(path).resolve()
         self.recipe = read_recipe(self.path)
         self._arrays = layout.arrays(self.recipe)
         for array in self._arrays:
@@ -67,6 +68,7 @@ class Store:
         self._done = {image.name: image for image in self.images if image.state == DONE}
         self._maps: dict[int, list[np.ndarray]] = {}
         self._checked: set[int] = set()
+        self._sets: dict[str, pa.Table] = {}
 
     def __reduce__(self) -> tuple[type[Store], tuple[Path]]:
         return Store, (self.path,)  # pickling a map would copy it
@@ -90,9 +92,19 @@ class Store:
     def states(self) -> Counter[str]:
         return Counter(image.state for image in self.images)
 
+    def all_questions(self, dataset: str | None = None) -> pa.Table:
+        name = self.choose(dataset)
+        if name not in self._sets:
+            self._sets[name] = read_set(self.path / layout.QUESTIONS / f"{name}.arrow", self.path)
+            if (origin := origin_of(self._sets[name])).edited:
+                warn(
+                    f"{some(origin.files, 2)} changed after it was read. Run `vqa extract` again to use the changes."
+                )
+        return self._sets[name]
+
     def questions(self, dataset: str | None = None) -> pa.Table:
         """A question set, less the questions about images that `--limit` left out."""
-        table = map_table(self.path / layout.QUESTIONS / f"{self.choose(dataset)}.arrow")
+        table = self.all_questions(dataset)
         if self.states[SKIPPED]:
             skipped = pa.array([image.name for image in self.images if image.state == SKIPPED])
             table = table.filter(pc.invert(pc.is_in(table["image"], skipped)))
@@ -116,17 +128,17 @@ class Store:
         absent = [name for name in dict.fromkeys(names) if name not in self._done]
         if absent:
             states = {image.name: image.state for image in reversed(self.images)}
-            listed = [f"{name} ({WHY_ABSENT.get(states.get(name, ''), 'not found')})" for name in absent]
+            reasons = [f"{name} ({WHY_ABSENT.get(states.get(name, ''), 'not found')})" for name in absent]
             unfinished = " The store is incomplete." if self.states[PENDING] else ""
             raise VqaError(
-                f"{self.path} has no features for {len(absent):,} of the images needed: {some(listed)}."
+                f"{self.path} has no features for {len(absent):,} of the images needed: {some(reasons)}."
                 f"{unfinished} Put the images in place and run `vqa extract --images DIR` again."
             )
         return [self._done[name] for name in names]
 
     def read(self, names: Sequence[str]) -> np.ndarray:
         """float32 features, `n x h x w x c`."""
-        images = self.find([names] if isinstance(names, str) else names)
+        images = self.find(listed(names))
         features = np.empty((len(images), *self.recipe.shape), np.float32)
         for out, image in zip(features, images, strict=True):
             dequantise(*self.row(image), out=out)
@@ -228,5 +240,6 @@ class Store:
         }
 
 
+@explained
 def open_store(path: AnyPath) -> Store:
     return Store(path)

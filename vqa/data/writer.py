@@ -5,22 +5,24 @@ journal, which is folded into the images table at the end. So a kill costs only 
 and a rerun puts every image in the row that it would have had.
 """
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 lazy import zarr
+lazy from pyarrow import parquet
 
 from vqa.data import layout
-from vqa.data.files import exclusive, replacing, sync, write_table
+from vqa.data.files import replacing, sync, write_table
 from vqa.data.images import Image, Outcome, to_table
+from vqa.data.locks import exclusive
 from vqa.data.recipe import Recipe
-from vqa.data.store import Store
+from vqa.data.store import Store, read_recipe
 from vqa.errors import VqaError
 
 
@@ -28,16 +30,18 @@ def exists(path: Path) -> bool:
     return (path / "zarr.json").exists()
 
 
+def _is_ours(entry: Path) -> bool:
+    """Whether an extraction that never got to its first image left this behind."""
+    return entry.name in ("tables", "features", "scale", "offset") and (entry.parent / layout.LOCK).exists()
+
+
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Hold a store's lock. A new store's folder goes again if nothing gets written to it."""
     new = not path.exists()
-    if (
-        not new
-        and not exists(path)
-        and not (path / layout.LOCK).exists()
-        and (path.is_file() or any(path.iterdir()))
-    ):
+    if exists(path):
+        read_recipe(path)  # refuses someone else's Zarr store
+    elif not new and (path.is_file() or any(not _is_ours(entry) for entry in path.iterdir())):
         raise VqaError(f"{path} exists and is not a feature store. Choose another --out.")
     (path / layout.TABLES).mkdir(parents=True, exist_ok=True)
     with exclusive(path / layout.LOCK, path):
@@ -74,7 +78,7 @@ def damaged_chunks(store: Store) -> set[int]:
 def save_images(path: Path, recipe: Recipe, images: list[Image]) -> None:
     """Size the arrays for `images` and make them the table."""
     _write_metadata(path, recipe, 1 + max((i.row for i in images if i.row is not None), default=-1))
-    write_table(path / layout.IMAGES, to_table(images))
+    write_table(path / layout.IMAGES, to_table(images, path))
     (path / layout.JOURNAL).unlink(missing_ok=True)
     shutil.rmtree(path / layout.DAMAGED, ignore_errors=True)
     sync(path / layout.TABLES)
@@ -104,12 +108,21 @@ def record(path: Path, outcomes: list[Outcome]) -> None:
     """Mark a chunk done, once its files are durable."""
     with (path / layout.JOURNAL).open("ab") as journal:
         journal.write(msgspec.json.encode(outcomes) + b"\n")
-        journal.flush()
-        os.fsync(journal.fileno())
+    sync(path / layout.JOURNAL)
 
 
 def save_questions(path: Path, name: str, table: pa.Table) -> None:
     write_table(path / layout.QUESTIONS / f"{name}.arrow", table)
+
+
+def retire_questions(path: Path, name: str, table: pa.Table) -> Path:
+    """Take a set out, and keep its rows in a file that `--questions` reads: they may be the last copy."""
+    names = (path / layout.RETIRED / f"{name}{f'-{n}' if n > 1 else ''}.parquet" for n in count(1))
+    file = next(file for file in names if not file.exists())
+    with replacing(file) as partial:
+        parquet.write_table(table.drop_columns(["coco_id", "folder", "image_as_typed"]), partial)
+    (path / layout.QUESTIONS / f"{name}.arrow").unlink()
+    return file
 
 
 def require_room(path: Path, recipe: Recipe, images: int) -> None:

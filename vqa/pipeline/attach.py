@@ -1,75 +1,132 @@
-"""Which question tables an extraction writes."""
+"""Bringing a store's question tables up to date with their files and with its pictures."""
 
-import json
-import re
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
-from vqa.data import layout, readers
-from vqa.data.files import map_table
+from vqa.data import layout
 from vqa.data.images import REMOVED, Image
-from vqa.data.linking import Linker
+from vqa.data.linking import Linker, within
+from vqa.data.origin import Origin, moved, origin_of, read_set, stamps, with_origin
+from vqa.data.readers import unread
 from vqa.data.readers.source import Source
-from vqa.errors import VqaError, some
-from vqa.pipeline.find import scan
+from vqa.errors import some
+from vqa.pipeline.sets import Naming, Request, fingerprint
 from vqa.progress import say, warn
 
-
-def gather(beside_images: list[Path], questions: Path | None, name: str | None) -> list[Source]:
-    """The sets among the image folder's files, and those at `--questions`."""
-    given = []
-    if questions:
-        if not questions.exists():
-            raise VqaError(f"--questions {questions} does not exist. Check the path.")
-        path = questions.parent.resolve() / questions.name
-        given = readers.recognise(scan(path.resolve())[1]) if path.is_dir() else readers.recognise_file(path)
-        if not given:
-            raise VqaError(f"{questions} holds no question set that vqa knows. Pass a table's own path.")
-    if name is not None:
-        if len(given) != 1:
-            raise VqaError(f"--name needs --questions to give exactly one set, not {len(given)}.")
-        if not re.fullmatch(r"\w[\w .-]{0,99}", name):
-            raise VqaError(f"--name cannot be {name!r}. Use letters, digits, dots and dashes.")
-        given = [replace(given[0], name=name)]
-    sources = [s for s in readers.recognise(beside_images) if all(s.files != g.files for g in given)] + given
-    readers.require_distinct(sources)
-    return sources
+MOST_NAMED = 20
 
 
-def _require_no_loss(source: Source, old: pa.Table, new: pa.Table) -> None:
-    """A set may be edited or moved. Another set that happens to share its name must not replace it."""
-    before = [path for path, _, _ in json.loads(old.schema.metadata[b"sources"])]
-    if {str(file) for file in source.files} & set(before):
-        return
-    kept = pc.mean(pc.is_in(old["question"], new["question"].combine_chunks())).as_py()
-    if kept < 0.5 or not set(pc.unique(old["split"]).to_pylist()) <= set(pc.unique(new["split"]).to_pylist()):
-        raise VqaError(
-            f"The store has other questions called {source.name!r}, from {before[0]}. Add {source.files[0]} "
-            f"with --name NAME, or first delete {layout.QUESTIONS / source.name}.arrow from the store."
+@dataclass(frozen=True)
+class Changes:
+    written: dict[str, pa.Table]
+    retired: dict[str, pa.Table]
+    unread: dict[str, str]  # files that look like questions, and why they were not read
+
+
+def link(table: pa.Table, linker: Linker, name: str) -> pa.Table:
+    """Fill `image` from `image_as_typed`. What cannot be found keeps a name that no picture has."""
+    origin, folders = origin_of(table), table["folder"].combine_chunks()
+    typed = table["image_as_typed"].combine_chunks()
+    source = str(origin.files[0]) if origin.files else name
+    names, index = list[str](), np.zeros(len(table), np.int64)
+    for number, home in enumerate(folders.dictionary.to_pylist()):
+        rows = np.flatnonzero(folders.indices.to_numpy() == number)
+        distinct = typed.take(rows).dictionary_encode()
+        texts, coco_id = distinct.dictionary.to_pylist(), table["coco_id"][rows[0]].as_py()
+        by_id = coco_id is not None and texts[0].endswith(f"{coco_id:012d}.jpg")
+        found = (
+            linker.coco(texts, home, source) if by_id else linker.paths(texts, home, source, origin.images)
+        )
+        index[rows] = len(names) + distinct.indices.to_numpy()
+        names += [n or (f"{home}/{t}" if t in linker.names else t) for n, t in zip(found, texts, strict=True)]
+    return table.set_column(
+        table.column_names.index("image"), "image", pa.array(names, pa.string()).take(index)
+    )
+
+
+def _report_missing(name: str, table: pa.Table, linker: Linker) -> None:
+    if absent := [image for image in pc.unique(table["image"]).to_pylist() if image not in linker.names]:
+        typed = table["image_as_typed"].filter(pc.is_in(table["image"], pa.array(absent)))
+        namesakes = [linker.passed_over[t] for t in pc.unique(typed).to_pylist() if t in linker.passed_over]
+        hint = f" If the namesakes {some(namesakes, 3)} are meant, write their paths." if namesakes else ""
+        warn(f"{name} asks about {len(absent):,} images that were not found: {some(absent, 3)}.{hint}")
+
+
+def _read(
+    name: str, source: Source, old: Origin | None, naming: Naming, folders: set[str], store: Path
+) -> pa.Table:
+    request, given = naming.request, naming.is_given(source)
+    shown = request.root.as_posix() if request.root else next(iter(folders)) if len(folders) == 1 else None
+    origin = Origin(
+        sources=stamps(source.files),
+        content=fingerprint(source),
+        usual_name=source.name,
+        named=name == request.name or bool(old and old.named),
+        asked=given or bool(old and old.asked),
+        images=old.images if old and old.images and not (given and request.root) else shown,
+        store_in=store.parent.as_posix(),
+    )
+    table = source.read()
+    counts = (
+        f"{count['counts']:,} {count['values']}" for count in pc.value_counts(table["split"]).to_pylist()
+    )
+    say(f"Read {len(table):,} questions as {name}: {', '.join(counts)}.")
+    return with_origin(table, origin)
+
+
+def changes(
+    store: Path, request: Request, images: list[Image], moves: Mapping[str, str], relink: bool
+) -> Changes:
+    """`moves` has the new places of image folders. `relink` says that pictures came, went or changed."""
+
+    def follow(folder: str) -> str:
+        return next(
+            (new + folder.removeprefix(old) for old, new in moves.items() if within(folder, old)), folder
         )
 
+    live = [image for image in images if image.state != REMOVED]
+    stored = {name: moved(read_set(file, store), follow) for name, file in layout.datasets(store).items()}
+    origins = {name: origin_of(table) for name, table in stored.items()}
+    naming = Naming(request, origins, cache(lambda home: any(within(i.path, home.as_posix()) for i in live)))
+    sets, fresh, folders = naming.settle(), {}, {image.folder for image in live}
+    for name, source in sets.items():
+        old = origins.get(name)
+        if source and (
+            naming.is_given(source) or not old or not old.content or old.sources != stamps(source.files)
+        ):
+            fresh[name] = _read(name, source, old, naming, folders, store)
+    tables = {name: fresh[name] if name in fresh else stored[name] for name in sets}
+    linker = Linker(live, (file.parent.as_posix() for t in tables.values() for file in origin_of(t).files))
+    written = {}
+    for name, table in tables.items():
+        if relink or fresh or not linker.names.issuperset(pc.unique(table["image"]).to_pylist()):
+            table = link(table, linker, name)
+        if name in fresh or moves or table["image"] != stored[name]["image"]:
+            written[name] = with_origin(table, replace(origin_of(table), store_in=store.parent.as_posix()))
+        _report_missing(name, table, linker)
 
-def changed_tables(
-    store: Path, sources: list[Source], images: list[Image], renamed: bool
-) -> dict[str, pa.Table]:
-    """New and edited sets; and, if the images were added to or `renamed`, old sets whose links change."""
-    linker = Linker(image for image in images if image.state != REMOVED)
-    stored = {name: map_table(file) for name, file in layout.datasets(store).items()}
-    changed = {}
-    for source in sources:
-        old = stored.get(source.name)
-        if old is None or old.schema.metadata[b"sources"].decode() != source.signature:
-            table = changed[source.name] = linker.link(source.read(), str(source.files[0]))
-            if old is not None:
-                _require_no_loss(source, old, table)
-            say(f"Read {len(table):,} questions as {source.name}.")
-    for name, old in stored.items():
-        if renamed and name not in changed and linker.unknown(old):
-            changed[name] = linker.link(old, name)
-    for name, table in changed.items():
-        if unknown := linker.unknown(table):
-            warn(f"{name} asks about {len(unknown):,} images that were not found: {some(unknown, 3)}.")
-    return changed
+    taken = {file for source in naming.sources for file in source.files}
+    copies = {(file.name, file.stat().st_size) for file in taken}
+    reasons = unread.explain(
+        f for f in request.files if f not in taken and (f.name, f.stat().st_size) not in copies
+    )
+    for file, reason in list(reasons.items())[:MOST_NAMED]:
+        warn(f"{file} was not read. {reason}")
+    if len(reasons) > MOST_NAMED:
+        warn(f"{len(reasons) - MOST_NAMED:,} more such files were not read. --json lists them all.")
+    # A DataFrame has no file to get its rows back from, so one that is replaced is kept too.
+    replaced = [
+        n
+        for n in fresh
+        if n in stored and not origins[n].files and origins[n].content != origin_of(fresh[n]).content
+    ]
+    return Changes(
+        written, {n: table for n, table in stored.items() if n not in sets or n in replaced}, reasons
+    )

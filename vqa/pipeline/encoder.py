@@ -13,8 +13,9 @@ from torch.nn import functional as F
 from vqa.data.recipe import Recipe
 from vqa.errors import VqaError
 from vqa.hardware import has_bf16, keep_freed_memory
-from vqa.pipeline import resnet, weights
+from vqa.pipeline import checkpoint, resnet
 from vqa.pipeline.architectures import RESNETS
+from vqa.pipeline.decode import strips
 from vqa.replay import Replay
 from vqa.transfer import download, upload_rows
 lazy from vqa.pipeline import timm_models
@@ -22,10 +23,19 @@ lazy from vqa.pipeline import timm_models
 NOT_FINITE = "its features are not finite; check the weights, or use --dtype uint8 or float32"
 
 
+def _scaled(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """torchvision's kernel, called without that library's slow import."""
+    planes = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+    return F.interpolate(planes, (height, width), mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
+
+
 def resize(picture: Image.Image, size: int) -> np.ndarray:
-    """uint8, `size x size x 3`. This is torchvision's kernel, called without that library's slow import."""
-    pixels = torch.from_numpy(np.array(picture))[None].permute(0, 3, 1, 2)
-    return F.interpolate(pixels, (size, size), mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
+    """uint8, `size x size x 3`. A large picture is narrowed in strips: exact, as the kernel does rows first."""
+    boxes = list(strips(picture))
+    if len(boxes) == 1:
+        return _scaled(np.array(picture), size, size)
+    narrowed = [_scaled(np.array(picture.crop(box)), box[3] - box[1], size) for box in boxes]
+    return _scaled(np.concatenate(narrowed), size, size)
 
 
 def quantise(grids: Tensor) -> list[Tensor]:
@@ -53,10 +63,13 @@ class Encoder:
 
     def _build(self, file: Path | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         name = self.recipe.backbone
-        if name not in RESNETS:
-            return timm_models.build(name, self.recipe.size, file, self.device, dtype)
-        state = weights.load(file) if file else resnet.random_weights(name)
-        resnet.require_fit(name, state, self.recipe.weights)
+        state = checkpoint.select(checkpoint.read(file), self.recipe.weights_at) if file else None
+        try:
+            if name not in RESNETS:
+                return timm_models.build(self.recipe, state, self.device, dtype)
+            state = resnet.random_weights(name) if state is None else resnet.require_fit(name, state)
+        except checkpoint.Misfit as error:
+            raise checkpoint.refusal(self.recipe.weights, name, error) from error
         return resnet.FusedResNet(name, state, self.device, dtype)
 
     @torch.no_grad()

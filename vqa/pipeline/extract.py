@@ -10,15 +10,17 @@ import pyarrow as pa
 from vqa.data import layout, writer
 from vqa.data.files import AnyPath
 from vqa.data.images import DONE, FAILED, PENDING, REMOVED, Image, read_images
-from vqa.data.readers.source import Source
 from vqa.data.recipe import Recipe
 from vqa.data.store import Store, read_recipe
-from vqa.errors import VqaError, at_least_one
+from vqa.errors import VqaError, at_least_one, explained
 from vqa.hardware import gpus
-from vqa.pipeline import attach, plan, recipes
+from vqa.pipeline import attach, plan, recipes, survey
 from vqa.pipeline.find import scan
+from vqa.pipeline.recipes import Flags, Levels
+from vqa.pipeline.sets import Request
 from vqa.pipeline.weights import locate_for
-from vqa.progress import bar, say
+from vqa.progress import bar, say, warn
+from vqa.sharing import callers_state_kept
 lazy from vqa import cluster
 lazy from vqa.pipeline import task
 
@@ -27,11 +29,13 @@ TASKS_PER_GPU = 4
 BYTES_PER_WORKER = 1.5e9
 
 
+@explained
+@callers_state_kept()
 def extract(
     images: AnyPath | None = None,
     out: AnyPath = "feats.zarr",
     *,
-    questions: AnyPath | None = None,
+    questions: Any = None,
     name: str | None = None,
     backbone: str | None = None,
     weights: AnyPath | None = None,
@@ -39,6 +43,8 @@ def extract(
     grid: int | None = None,
     dtype: str | None = None,
     precision: str | None = None,
+    mean: Levels | None = None,
+    std: Levels | None = None,
     device: str = "auto",
     workers: int | None = None,
     scheduler: str | None = None,
@@ -46,30 +52,30 @@ def extract(
 ) -> dict[str, Any]:
     """Bring the store `out` up to date with the folder `images`, doing only what is missing.
 
-    Unreadable images raise nothing: they are recorded, and listed under `failed`.
+    `questions` is a path or a DataFrame. Unreadable images raise nothing: they are recorded, and listed under `failed`.
     """
-    start, path = time.monotonic(), Path(out).absolute()
+    start, path = time.monotonic(), Path(out).resolve()
     at_least_one(workers=workers, limit=limit)
     if images is None and (questions is None or not writer.exists(path)):
         raise VqaError("Pass --images DIR. (--questions alone adds a set to a store that exists, at --out.)")
     slots = TASKS_PER_GPU if gpus("cpu" if scheduler else device) else TASKS_PER_WORKER
-    found, beside = scan(Path(images).resolve()) if images is not None else ([], [])
+    root = None if images is None else Path(images).resolve()
+    found, beside = scan(root) if root else ([], [])
     if images is not None and not found:
         raise VqaError(f"There are no images under {images}. Check the path, and unpack any archives.")
-    sources = attach.gather(beside, Path(questions) if questions is not None else None, name)
+    request = Request.of(root, beside, questions, name)
+    flags = Flags(
+        backbone, None if weights is None else str(weights), size, grid, dtype, precision, mean, std
+    )
 
     with writer.locked(path):
         new = not writer.exists(path)
-        recipe = recipes.resolve(
-            None if new else read_recipe(path),
-            backbone=backbone,
-            weights=None if weights is None else str(weights),
-            size=size,
-            grid=grid,
-            dtype=dtype,
-            precision=precision,
-        )
-        table = _save_plan(path, recipe, found, sources, limit)
+        recipe = recipes.new(flags) if new else recipes.continued(read_recipe(path), flags)
+        if found and not recipe.checked:
+            recipes.require_faithful(read_recipe(path), recipe, flags)
+        elif not recipe.checked:
+            warn("An earlier release made this store's features. Extract with --images to have them checked.")
+        recipe, table, unread = _save_plan(path, recipe, found, request, limit)
         reused = sum(image.state == DONE for image in table)
         if found and any(image.state == PENDING for image in table):
             del found, table  # the work runs from the mapped plan, so that memory does not grow with it
@@ -94,27 +100,38 @@ def extract(
         "failed": list(failures),
         "failures": failures,
         "datasets": list(layout.datasets(path)),
+        "unread": unread,
         "seconds": round(time.monotonic() - start, 2),
     }
 
 
 def _save_plan(
-    path: Path, recipe: Recipe, found: list[Image], sources: list[Source], limit: int | None
-) -> list[Image]:
+    path: Path, recipe: Recipe, found: list[Image], request: Request, limit: int | None
+) -> tuple[Recipe, list[Image], dict[str, str]]:
     """Write the images table and the question tables, once all of them are known to be good."""
     store = Store(path) if writer.exists(path) else None
     known = table = store.images if store else []
+    moves: dict[str, str] = {}
     if found:
-        table = plan.reconcile(known, found, writer.damaged_chunks(store) if store else set(), limit)
+        table, moves = plan.reconcile(known, found, writer.damaged_chunks(store) if store else set(), limit)
+        recipe, table = survey.upgraded(recipe, table)
         writer.require_room(path, recipe, sum(image.state == PENDING for image in table))
-    tables = attach.changed_tables(path, sources, table, renamed=table != known)
-    if found:
-        if (path / layout.JOURNAL).exists():
-            writer.save_images(path, recipe, known)  # so that the journal never meets a newer plan
+    changes = attach.changes(path, request, table, moves, relink=table != known)
+    if store and found and (path / layout.JOURNAL).exists():
+        writer.save_images(path, store.recipe, known)  # so that the journal never meets a newer plan
+    # Questions first: if this stops halfway, the pictures still differ, and a rerun links again.
+    _save_questions(path, changes)
+    if found or not recipe.checked:
         writer.save_images(path, recipe, table)
-    for name, questions in tables.items():
+    return recipe, table, changes.unread
+
+
+def _save_questions(path: Path, changes: attach.Changes) -> None:
+    for name, questions in changes.retired.items():
+        kept = writer.retire_questions(path, name, questions)
+        say(f"The set {name} is no longer among the files. Its rows are kept in {kept}")
+    for name, questions in changes.written.items():
         writer.save_questions(path, name, questions)
-    return table
 
 
 def _run(

@@ -5,14 +5,9 @@ from collections import deque
 from pathlib import Path
 
 from vqa.data import readers
-from vqa.data.images import Image
+from vqa.data.images import IMAGE_SUFFIXES, Image
 from vqa.errors import VqaError
 
-IMAGE_SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
-    *(".avif", ".ppm", ".pgm"),
-    *(".heic", ".heif"),  # Pillow cannot read these, but the user should hear that they were left out
-}
 _LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__pycache__"}
 
 

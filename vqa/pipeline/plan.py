@@ -12,13 +12,15 @@ from msgspec.structs import replace
 from vqa.data.files import map_table
 from vqa.data.images import DONE, PENDING, REMOVED, SKIPPED, Image
 from vqa.data.layout import CHUNK_ROWS, IMAGES
+from vqa.data.linking import within
 from vqa.errors import VqaError, some
-from vqa.pipeline.decode import read_image_file
+lazy from vqa.pipeline import decode
 
 
 def _digest(image: Image) -> int | None:
     try:
-        return xxhash.xxh3_64_intdigest(read_image_file(Path(image.path)))
+        with decode.open_image_file(Path(image.path)) as file:
+            return decode.digest(file)
     except OSError, VqaError:
         return None  # a worker will say why
 
@@ -40,13 +42,13 @@ def _reopen(known: list[Image], damaged: set[int]) -> list[Image]:
     return kept
 
 
-def _former_homes(compared: list[Image], current: dict[str, Image], folder: str) -> set[str]:
-    """Which of the store's other folders are `folder` before it was moved or copied."""
+def _require_no_clash(compared: list[Image], current: dict[str, Image], root: str) -> None:
+    """Another folder may have pictures of the same names only if it is, by and large, a copy."""
     votes: Counter[str] = Counter()
     clashes: dict[str, list[str]] = {}
     for image in compared:
         old = current.get(image.name)
-        if old and old.folder != folder and old.digest is not None:
+        if old and not within(old.path, root) and old.digest is not None:
             votes[old.folder] += 1 if old.digest == image.digest else -1
             if old.digest != image.digest:
                 clashes.setdefault(old.folder, []).append(image.name)
@@ -56,47 +58,68 @@ def _former_homes(compared: list[Image], current: dict[str, Image], folder: str)
                 f"The store has other pictures from {home} under the same names: {some(names)}. "
                 "Pass a folder that holds both as --images, or use another --out."
             )
-    return {home for home in votes if not Path(home).exists()}
 
 
-def reconcile(known: list[Image], found: list[Image], damaged: set[int], limit: int | None) -> list[Image]:
-    """The new images table. Features are never dropped: those of a changed or removed file keep their
-    row, so that they cost nothing if the file comes back. The lines of `found` are filled in place."""
-    folder = found[0].folder
+def _moves(current: dict[str, Image], found: list[Image]) -> dict[str, str]:
+    """The store's folders that are gone, and where most of their pictures have turned up."""
+    gone = {folder for folder in {old.folder for old in current.values()} if not Path(folder).exists()}
+    lost = [old for old in current.values() if old.folder in gone and old.digest is not None]
+    places = {(image.digest, image.name.rpartition("/")[2]): image.path for image in found} if lost else {}
+    votes = Counter(
+        (old.folder, path.removesuffix(f"/{old.name}"))
+        for old in lost
+        if (path := places.get((old.digest, old.name.rpartition("/")[2]), "")).endswith(f"/{old.name}")
+    )
+    sizes = Counter(old.folder for old in lost)
+    return {old: new for (old, new), count in votes.items() if 2 * count >= sizes[old]}
+
+
+def reconcile(
+    known: list[Image], found: list[Image], damaged: set[int], limit: int | None
+) -> tuple[list[Image], dict[str, str]]:
+    """The new images table, and the folders that moved. The lines of `found` are filled in place.
+
+    A file has one line, whichever folder above it is given: its name is its path from the outermost.
+    Features are never dropped: those of a changed or removed file keep their row, in case it comes back.
+    """
+    root = found[0].folder
     next_chunk = 1 + max((image.row for image in known if image.row is not None), default=-1) // CHUNK_ROWS
     known = _reopen(known, damaged)
     current = {image.name: image for image in known if image.state != REMOVED}
+    by_path = {image.path: image for image in current.values()}
+    folder = min([root, *(f for f in {old.folder for old in current.values()} if within(root, f))], key=len)
     finished = {image.digest: image for image in known if image.checksum is not None}
     sizes = {image.size for image in finished.values()}
 
     def inherit(image: Image, old: Image) -> None:
         image.state = PENDING if old.checksum is None else DONE
         image.row, image.digest, image.checksum = old.row, old.digest, old.checksum
+        image.thumbnail, image.stretched = old.thumbnail, old.stretched
 
     compared = []
     for image in found:
-        old = current.get(image.name)
-        if (
-            old
-            and old.row is not None
-            and (old.folder, old.size, old.modified_ns) == (folder, image.size, image.modified_ns)
-        ):
+        old = by_path.get(path := image.path)
+        image.folder, image.name = folder, path[len(folder) + 1 :]
+        if old and old.row is not None and (old.size, old.modified_ns) == (image.size, image.modified_ns):
             inherit(image, old)
-        elif image.size in sizes or (old and old.digest is not None):
+        elif image.size in sizes or ((old := old or current.get(image.name)) and old.digest is not None):
             compared.append(image)
     for image, digest in zip(compared, _digests(compared), strict=True):
-        image.digest, old = digest, current.get(image.name)
+        image.digest, old = digest, by_path.get(image.path) or current.get(image.name)
         twin = old if old and old.digest == digest else finished.get(digest)
         if twin and digest is not None:
             inherit(image, twin)
 
-    homes = {folder} | _former_homes(compared, current, folder)
-    names = {image.name for image in found}
-    rows = {image.row for image in found}
+    _require_no_clash(compared, current, root)
+    moves = _moves(current, found)
+    names, paths, rows = ({getattr(image, key) for image in found} for key in ("name", "path", "row"))
     others = []
     for old in known:
-        elsewhere = old.state != REMOVED and old.folder not in homes and old.name not in names
-        if elsewhere and (old.state != PENDING or Path(old.path).exists()):
+        superseded = old.state == REMOVED or old.name in names or old.path in paths or old.folder in moves
+        # What lies outside `root` was not looked for, and stays even if its drive is not mounted.
+        if not superseded and (
+            (old.state != PENDING and not within(old.path, root)) or Path(old.path).exists()
+        ):
             others.append(old)
         elif old.checksum is not None and old.row not in rows:
             others.append(replace(old, state=REMOVED))
@@ -109,7 +132,7 @@ def reconcile(known: list[Image], found: list[Image], damaged: set[int], limit: 
     fresh = (image for image in found if image.state == PENDING and image.row is None)
     for row, image in enumerate(fresh, next_chunk * CHUNK_ROWS):
         image.row = row
-    return found + sorted(others, key=lambda image: image.state == REMOVED)
+    return found + sorted(others, key=lambda image: image.state == REMOVED), moves
 
 
 class Pending:

@@ -1,72 +1,156 @@
 """From flags, and the store's own recipe, to the recipe of an extraction."""
 
 import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from vqa.data.recipe import DTYPES, IDENTITY, PRECISIONS, STORAGE, Recipe
 from vqa.errors import VqaError, at_least_one, one_of
+from vqa.pipeline import published
 from vqa.pipeline import weights as weights_files
-from vqa.pipeline.architectures import RESNETS, STRIDE
-lazy from vqa.pipeline import timm_models
+from vqa.pipeline.architectures import RESNETS, STEM, STRIDE
+from vqa.progress import say
+lazy from vqa.pipeline import checkpoint, resnet, timm_models
 
 SMALLEST, LARGEST = 32, 2048
+REDO = "Extract the images into a new --out, and train again. The old store and its runs still open."
+Levels = str | float | Sequence[float]
 
 
-def resolve(
-    stored: Recipe | None,
-    *,
-    backbone: str | None,
-    weights: str | None,
-    size: int | None,
-    grid: int | None,
-    dtype: str | None,
-    precision: str | None,
-) -> Recipe:
-    at_least_one(grid=grid)
-    if size is not None and not SMALLEST <= size <= LARGEST:
-        raise VqaError(f"--size must be from {SMALLEST} to {LARGEST}, not {size}.")
-    one_of(dtype or DTYPES[0], DTYPES, "--dtype")
-    one_of(precision or PRECISIONS[0], PRECISIONS, "--precision")
-    if stored:
-        flags = {"backbone": backbone, "size": size, "grid": grid, "dtype": dtype, "precision": precision}
-        given = {flag: value for flag, value in flags.items() if value is not None}
-        asked = msgspec.structs.replace(stored, **given, **(_identify(weights) if weights else {}))
-        remedy = "Leave those flags out, or use another --out."
-        stored.require_same(asked, "The store was made with", remedy, IDENTITY + STORAGE)
-        return asked
+@dataclass(frozen=True)
+class Flags:
+    """What the user asked for. None leaves it to the store, or to the default."""
 
-    if backbone is None:
-        named = weights and weights.startswith("timm/") and not Path(weights).exists()
-        backbone = weights.removeprefix("timm/").partition(".")[0] if weights and named else "resnet152"
-    size = size or 448
-    if backbone in RESNETS:
-        weights = weights or f"timm/{backbone}.tv_in1k"
-        native, channels = math.ceil(size / STRIDE), RESNETS[backbone].channels
-        mean: tuple[float, ...] = (0.485, 0.456, 0.406)
-        std: tuple[float, ...] = (0.229, 0.224, 0.225)
-    else:
-        backbone, weights, mean, std = timm_models.published(backbone, weights)
-        native, channels = timm_models.measure(backbone, size)
-    if grid and grid > native:
+    backbone: str | None = None
+    weights: str | None = None
+    size: int | None = None
+    grid: int | None = None
+    dtype: str | None = None
+    precision: str | None = None
+    mean: Levels | None = None
+    std: Levels | None = None
+
+    def plain(self) -> dict[str, Any]:
+        """Those that are given and go into a recipe as they are."""
+        at_least_one(grid=self.grid)
+        if self.size is not None and not SMALLEST <= self.size <= LARGEST:
+            raise VqaError(f"--size must be from {SMALLEST} to {LARGEST}, not {self.size}.")
+        one_of(self.dtype or DTYPES[0], DTYPES, "--dtype")
+        one_of(self.precision or PRECISIONS[0], PRECISIONS, "--precision")
+        given = {flag: value for flag, value in vars(self).items() if value is not None}
+        colours = {flag: _colour(flag, given[flag]) for flag in ("mean", "std") if flag in given}
+        return {flag: given[flag] for flag in ("size", "grid", *STORAGE) if flag in given} | colours
+
+    def published(self, backbone: str | None = None, weights: str | None = None) -> published.Published:
+        normalised = self.mean is not None and self.std is not None
+        return published.named(self.backbone or backbone, self.weights or weights, normalised)
+
+
+def _colour(flag: str, given: Any) -> tuple[float, ...]:
+    parts = re.findall(r"[^\s,()\[\]]+", given) if isinstance(given, str) else given
+    try:
+        levels = tuple(map(float, [parts] if isinstance(parts, float | int) else parts))
+    except ValueError:
+        levels = ()
+    if len(levels) not in (1, 3) or not all(
+        0 < level <= 1 or (level, flag) == (0, "mean") for level in levels
+    ):
         raise VqaError(
-            f"--grid {grid} is finer than the {native} cells that {backbone} gives at {size} px. Raise --size."
+            f"--{flag} cannot be {given!r}. Give one or three numbers up to 1, such as 0.5,0.5,0.5."
         )
-    return Recipe(
-        backbone=backbone,
-        **_identify(weights),
-        size=size,
-        grid=grid or native,
-        channels=channels,
-        mean=mean,
-        std=std,
-        dtype=dtype or DTYPES[0],
-        precision=precision or PRECISIONS[0],
-    )
+    return (levels * 3)[:3]
 
 
-def _identify(weights: str) -> dict[str, str]:
+def _identify(weights: str) -> dict[str, Any]:
     file = weights_files.locate(weights)
     name = str(file) if file and Path(weights).is_file() else weights
     return {"weights": name, "weights_sha256": weights_files.identity(file)}
+
+
+def _weights_at(backbone: str, weights: str, size: int) -> str:
+    """Where in their file the weights are. Refuses a file unless every one of them loads."""
+    file = weights_files.locate(weights)
+    if file is None or (backbone in RESNETS and weights.startswith("timm/")):
+        return ""  # the workers check those, and the coordinator is spared the import of torch
+    if backbone in RESNETS:
+        return checkpoint.find(file, backbone, f"{STEM.name}.weight", partial(resnet.require_fit, backbone))
+    return checkpoint.find(
+        file,
+        backbone,
+        timm_models.landmark(backbone),
+        lambda state: timm_models.create(backbone, size, state).state_dict(),
+    )
+
+
+def new(flags: Flags) -> Recipe:
+    plain = flags.plain()
+    if flags.weights:
+        weights_files.locate(flags.weights)
+    named, size = flags.published(), flags.size or 448
+    backbone, weights = named.architecture, str(named.weights)
+    if backbone in RESNETS:
+        readout, native, channels = "features", math.ceil(size / STRIDE), RESNETS[backbone].channels
+    else:
+        readout, native, channels = timm_models.measure(backbone, size)
+    if flags.grid and flags.grid > native:
+        raise VqaError(
+            f"--grid {flags.grid} is finer than the {native} cells that {backbone} gives at {size} px. Raise --size."
+        )
+    recipe = Recipe(
+        backbone=backbone,
+        **_identify(weights),
+        weights_at=_weights_at(backbone, weights, size),
+        readout=readout,
+        channels=channels,
+        size=size,
+        grid=native,
+        mean=named.mean,
+        std=named.std,
+    )
+    recipe = msgspec.structs.replace(recipe, **plain)
+    if Path(weights).is_file():
+        where = f" from {recipe.weights_at}" if recipe.weights_at else ""
+        say(f"Loading {backbone}{where}, for pixels of mean {recipe.mean} and deviation {recipe.std}.")
+    return recipe
+
+
+def continued(stored: Recipe, flags: Flags) -> Recipe:
+    """The store's recipe, unless the flags ask for another."""
+    asked = _identify(flags.weights) if flags.weights else {}
+    if flags.backbone not in (None, stored.backbone):
+        backbone, _, tag = str(flags.backbone).removeprefix("timm/").partition(".")
+        asked["backbone"] = stored.backbone if backbone == published.bare(stored.backbone) else backbone
+        if tag:
+            named = flags.published(weights=None if stored.weights.startswith("timm/") else stored.weights)
+            asked |= {"backbone": named.architecture, "mean": named.mean, "std": named.std}
+            asked |= {} if flags.weights or named.weights == stored.weights else _identify(str(named.weights))
+    recipe = msgspec.structs.replace(stored, **asked | flags.plain())
+    remedy = "Leave those flags out, or use another --out."
+    stored.require_same(recipe, "The store was made with", remedy, IDENTITY + STORAGE)
+    return recipe
+
+
+def require_faithful(stored: Recipe, asked: Recipe, flags: Flags) -> None:
+    """Format 1 recorded what it did, right or wrong. Refuse a recipe that is not that of the model it names."""
+    listed = stored.weights.startswith("timm/")
+    named = replace(flags, weights=stored.weights if listed else asked.weights).published(stored.backbone)
+    right: dict[str, Any] = {"backbone": named.architecture, "mean": named.mean, "std": named.std}
+    if stored.weights == weights_files.RANDOM:
+        right = {}
+    if stored.backbone not in RESNETS:
+        right["readout"] = timm_models.measure(stored.backbone, stored.size)[0]
+    redo = "Its features are not those of the model that it names. " + REDO
+    stored.require_same(
+        msgspec.structs.replace(stored, **right | flags.plain()), "The store was made with", redo
+    )
+    if stored.backbone not in RESNETS and not listed and (file := weights_files.locate_for(asked)):
+        try:
+            timm_models.create(stored.backbone, stored.size, checkpoint.select(checkpoint.read(file), ""))
+        except checkpoint.Misfit as error:
+            raise VqaError(f"The store's weights did not load from {file} ({error}). {redo}") from error

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vqa.errors import VqaError, some
+from vqa.errors import some
 from vqa.hardware import has_onednn
 from vqa.pipeline.architectures import RESNETS, STEM, Conv
+from vqa.pipeline.checkpoint import Misfit
 
 _NORM = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}
 
@@ -32,7 +33,8 @@ def random_weights(backbone: str) -> dict[str, Tensor]:
     return state
 
 
-def require_fit(backbone: str, state: Mapping[str, Tensor], source: str) -> None:
+def require_fit(backbone: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights that the network uses."""
     expected: dict[str, tuple[int, ...]] = {}
     for conv in RESNETS[backbone].convs():
         expected |= {
@@ -42,7 +44,8 @@ def require_fit(backbone: str, state: Mapping[str, Tensor], source: str) -> None
     wrong = [key for key, shape in expected.items() if getattr(state.get(key), "shape", None) != shape]
     wrong += [k for k in state if k.startswith("layer") and k not in expected and "num_batches" not in k]
     if wrong:
-        raise VqaError(f"{source} are not {backbone} weights: see {some(wrong, 3)}. Pass their --backbone.")
+        raise Misfit(f"see {some(wrong, 3)}")
+    return {key: state[key] for key in expected}
 
 
 class FoldedConv:

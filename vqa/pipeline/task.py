@@ -7,19 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
-import xxhash
 lazy import torch
 
 from vqa.cluster import unseen, worker_threads
-from vqa.data import layout
+from vqa.data import layout, twins
 from vqa.data.images import Outcome
 from vqa.data.recipe import Recipe
 from vqa.errors import VqaError
-from vqa.hardware import pick_device
+from vqa.hardware import limit_kernel_caches, pick_device
 from vqa.pipeline import weights
-from vqa.pipeline.decode import decode, read_image_file
+from vqa.pipeline.decode import decode, digest, in_turn, open_image_file
 lazy from vqa.pipeline.encoder import NOT_FINITE, Encoder, resize
 
 NOT_FOUND = "there is no such file"
@@ -37,6 +37,7 @@ class Job:
 @lru_cache(1)
 def _tools(job: Job, threads: int) -> tuple[Encoder, ThreadPoolExecutor]:
     """Built on first use, so that workers that restart or join late need no set-up."""
+    limit_kernel_caches()
     shared = job.weights_file and job.weights_file.is_file()
     file = weights.locate_for(job.recipe, str(job.weights_file) if shared else None)
     device = pick_device(job.device)
@@ -51,6 +52,14 @@ def release() -> None:
     torch.cuda.empty_cache()
 
 
+def _prepare(row: int, file: BinaryIO, recipe: Recipe) -> tuple[Outcome, np.ndarray]:
+    picture, stretched = decode(file)
+    if stretched and not recipe.checked:
+        raise VqaError("this store of format 1 would hold it too dark; extract into a new --out")
+    outcome = Outcome(row, digest(file), thumbnail=twins.thumbnail(picture), stretched=stretched)
+    return outcome, resize(picture, recipe.size)
+
+
 def extract_chunk(job: Job, chunk: int, paths: dict[int, str]) -> tuple[str, list[Outcome]]:
     """Write the images at `paths` into their rows. Returns this host's name and what became of each."""
     if not (job.store / layout.IMAGES).exists():
@@ -60,8 +69,8 @@ def extract_chunk(job: Job, chunk: int, paths: dict[int, str]) -> tuple[str, lis
 
     def load(row: int) -> tuple[Outcome, np.ndarray | None]:
         try:
-            data = read_image_file(Path(paths[row]))
-            return Outcome(row, xxhash.xxh3_64_intdigest(data)), resize(decode(data), job.recipe.size)
+            with open_image_file(Path(paths[row])) as file, in_turn(file):
+                return _prepare(row, file, job.recipe)
         except FileNotFoundError:
             return Outcome(row, failure=NOT_FOUND), None
         except (OSError, VqaError, MemoryError) as error:

@@ -1,18 +1,20 @@
-"""Finding, identifying and loading a backbone's weights."""
+"""Finding and identifying a backbone's weights."""
 
 import re
 from pathlib import Path
-
-lazy import torch
-lazy from safetensors.torch import load_file
-lazy from torch import Tensor
 
 from vqa.data.recipe import Recipe
 from vqa.errors import VqaError
 from vqa.hub import hub_file, sha256
 
 RANDOM = "random"
-_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
+_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
+_HUB_FILES = (
+    "model.safetensors",
+    "open_clip_model.safetensors",
+    "pytorch_model.bin",
+    "open_clip_pytorch_model.bin",
+)
 
 
 def locate(weights: str) -> Path | None:
@@ -26,7 +28,7 @@ def locate(weights: str) -> Path | None:
             f"The weights {weights} were not found. Give --weights a file, "
             "a Hugging Face name such as timm/resnet152.tv_in1k, or `random`."
         )
-    return hub_file(weights, "model.safetensors", "pass it as --weights FILE")
+    return hub_file(weights, _HUB_FILES, "pass it as --weights FILE")
 
 
 def identity(file: Path | None) -> str:
@@ -42,18 +44,3 @@ def locate_for(recipe: Recipe, weights: str | None = None) -> Path | None:
             f"a copy of {recipe.weights} whose SHA-256 hash is {recipe.weights_sha256}."
         )
     return file
-
-
-def load(file: Path) -> dict[str, Tensor]:
-    """A state dict from safetensors or a PyTorch file, without running any code in it."""
-    try:
-        if file.suffix in _FILE_SUFFIXES[1:]:
-            state = torch.load(file, map_location="cpu", weights_only=True)
-        else:
-            state = load_file(file)
-        return {key.removeprefix("module."): value for key, value in state.get("state_dict", state).items()}
-    except Exception as error:  # each loader has its own family
-        raise VqaError(
-            f"{file} is not a file of plain weights ({type(error).__name__}). "
-            "Give --weights a .safetensors file, or a .pth file that holds only a state dict."
-        ) from error

@@ -86,11 +86,18 @@ class Checkpoints:
             state = _snapshot(self._state)
             weights = {name: state[name] for name in self._weights}
             files += [(run.LAST, weights, None), (run.RESUME, state, msgspec.to_builtins(progress))]
-        self._best, self._writing = None, self._thread.submit(self._write, files)
+        self._best, self._writing = (
+            None,
+            self._thread.submit(self._write, files, progress is not None, resumable),
+        )
 
-    def _write(self, files: list[tuple[str, dict[str, Tensor], object]]) -> None:
+    def _write(
+        self, files: list[tuple[str, dict[str, Tensor], object]], whole: bool, resumable: bool
+    ) -> None:
         for name, tensors, note in files:
             run.save_tensors(self.folder / name, tensors, note)
+        for name in [run.STARTING, *([] if resumable else [run.RESUME, run.LAST])] if whole else []:
+            (self.folder / name).unlink(missing_ok=True)
         self._cost = time.monotonic() - self._saved_at
 
     def log(self, progress: Progress) -> None:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from vqa.data.files import AnyPath, read_text
-from vqa.errors import VqaError, suggest
+from vqa.errors import VqaError, listed, suggest
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000)]
 Width = Annotated[int, Meta(ge=1, le=16_384)]
@@ -176,6 +176,7 @@ def load_config(source: Config | AnyPath | None = None, settings: Settings = (),
         source = str(source or "default")
         values = PRESETS[source] if source in PRESETS else _from_file(Path(source))
     if not isinstance(settings, Mapping):
+        settings = listed(settings)
         for setting in [setting for setting in settings if "=" not in setting]:
             raise VqaError(f"--set {setting}: write key=value, such as --set fusion=mutan")
         settings = dict(setting.split("=", 1) for setting in settings)

@@ -6,9 +6,9 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
-from vqa.data.files import exclusive
+from vqa.data.locks import exclusive, is_litter
 from vqa.errors import VqaError
-from vqa.trainer.run import DESCRIPTION
+from vqa.trainer.run import DESCRIPTION, STARTING, TRAINED_ON, VOCABULARY
 
 RUNS, LOCK = Path("runs"), ".lock"
 
@@ -32,12 +32,25 @@ def new(dataset: str) -> Path:
     return path
 
 
+def _require_vacant(path: Path) -> None:
+    """Empty, but for what a run leaves that dies before it has begun."""
+    if (path / DESCRIPTION).exists():
+        raise VqaError(f"{path} holds a run. Continue it with --resume, or choose another --out.")
+    early = (STARTING, TRAINED_ON, VOCABULARY) if (path / STARTING).exists() else ()
+    if path.exists() and (
+        path.is_file()
+        or not all(entry.name in early or is_litter(entry, path / LOCK) for entry in path.iterdir())
+    ):
+        raise VqaError(f"{path} exists and is not a run. Choose another --out.")
+
+
 @contextmanager
 def claimed(path: Path, fresh: bool) -> Iterator[None]:
-    if fresh and path.exists() and not (path / LOCK).exists() and (path.is_file() or any(path.iterdir())):
-        raise VqaError(f"{path} exists. Choose another --out or, if it is a run, continue it with --resume.")
+    if fresh:
+        _require_vacant(path)  # before anything is put there
     path.mkdir(parents=True, exist_ok=True)
     with exclusive(path / LOCK, path):
-        if fresh and (path / DESCRIPTION).exists():
-            raise VqaError(f"{path} holds a run. Continue it with --resume, or choose another --out.")
+        if fresh:
+            _require_vacant(path)
+            (path / STARTING).touch()
         yield

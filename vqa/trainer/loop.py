@@ -74,7 +74,9 @@ class Trainer:
             with _deferred_signals() as signals:
                 for epoch in range(len(progress.history) + 1, self.epochs + 1):
                     self._epoch(epoch, signals)
-                    answered = answer_all([(self.averaged, val)], table, self.team, lambda: bool(signals))
+                    answered = answer_all(
+                        [(self.averaged, val)], table, self.run.metric, self.team, lambda: bool(signals)
+                    )
                     if not answered:
                         self._check(0, signals)
                     marker = marker or Marker(table)

@@ -1,29 +1,36 @@
 """A run folder: everything needed to answer questions, without the store or the code's defaults."""
 
 import json
+import os
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
+import pyarrow as pa
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from vqa.data.files import AnyPath, read_json, replacing, write_json
+from vqa.data.metric import METRICS as KNOWN_METRICS
+from vqa.data.metric import SPELLING, Metric
 from vqa.data.recipe import Recipe
 from vqa.data.store import Store
-from vqa.errors import VqaError
+from vqa.errors import VqaError, some
 from vqa.trainer.config import Config
 from vqa.trainer.model.network import Network
+from vqa.trainer.sentences import Method, open_encoder
 from vqa.trainer.text import Ragged, Words
-lazy from vqa.trainer.sentences import open_encoder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION, VOCABULARY, METRICS = "run.json", "vocabulary.json", "metrics.jsonl"
 BEST, LAST, RESUME = "best.safetensors", "last.safetensors", "resume.safetensors"
+TRAINED_ON = "trained_on.arrow"
+STARTING = ".starting"  # there until the first checkpoint is whole: nothing is lost by starting again
 
 
 class Description(msgspec.Struct, kw_only=True):
@@ -38,6 +45,7 @@ class Description(msgspec.Struct, kw_only=True):
     training_questions: int
     answer_coverage: float
     sentence_encoder_sha256: str | None = None
+    sentence_encoder_method: Method = Method()
     held_out: list[int] = []
 
 
@@ -59,7 +67,8 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], note: object = None) ->
             save_file(tensors, partial, None if note is None else {"note": json.dumps(note)})
         except SafetensorError as error:
             raise OSError(str(error)) from error
-        partial.chmod(mode)  # safetensors makes its files private
+        with suppress(OSError):  # some mounts have no modes
+            partial.chmod(mode)  # safetensors makes its files private
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
@@ -80,7 +89,7 @@ class Run:
 
     @staticmethod
     def open(folder: AnyPath) -> Run:
-        path = Path(folder).absolute()
+        path = Path(folder).resolve()
         if not (path / DESCRIPTION).is_file():
             raise VqaError(
                 f"{folder} is not a run: it has no {DESCRIPTION}. Pass a folder that `vqa train` made."
@@ -101,6 +110,13 @@ class Run:
         write_json(self.path / DESCRIPTION, msgspec.to_builtins(self.description))
 
     @property
+    def metric(self) -> Metric:
+        """The one that its vocabulary was made with."""
+        if (self.description.format_version, self.description.metric) == (1, "vqa"):
+            return SPELLING
+        return KNOWN_METRICS[self.description.metric]
+
+    @property
     def history(self) -> list[dict[str, Any]]:
         """One record an epoch."""
         file = self.path / METRICS
@@ -108,9 +124,10 @@ class Run:
 
     @property
     def last_store(self) -> Path | None:
-        """Where the store was, or where it is if it moved together with the run."""
-        places = [Path(self.description.store), self.path / self.description.store_from_run]
-        return next((place.resolve() for place in places if place.exists()), None)
+        """The store that moved or was copied together with the run; or else the one where it was."""
+        beside = self.path / self.description.store_from_run
+        places = [Path(os.path.normpath(beside)), beside, Path(self.description.store)]
+        return next((place.resolve() for place in places if (place / "zarr.json").exists()), None)
 
     def store(self, features: AnyPath | Store | None = None) -> Store:
         """The store given, or the one trained on. Its features must be of this run's recipe."""
@@ -122,7 +139,24 @@ class Run:
         store = features if isinstance(features, Store) else Store(features)
         what = f"The run {self.path.name} needs other features than {store.path} has:"
         self.recipe.require_same(store.recipe, what, "Extract a store with the run's settings.")
+        if self.recipe.checked and not store.recipe.checked:
+            raise VqaError(
+                f"{store.path} is from an earlier release. Run `vqa extract --images DIR` on it first."
+            )
         return store
+
+    def dataset_in(self, store: Store) -> str | None:
+        """The set that it trained on, if the store has one of that name."""
+        return self.description.dataset if self.description.dataset in store.datasets else None
+
+    def require_same_pictures(self, store: Store, table: pa.Table) -> None:
+        if self.recipe.checked:
+            return
+        if stretched := [i.name for i in store.find(table["image"].unique().to_pylist()) if i.stretched]:
+            raise VqaError(
+                f"The run {self.path.name} saw scans such as {some(stretched, 3)} darker than {store.path} has "
+                "them. Use its own store, or train again on this one."
+            )
 
     def untrained(self) -> Network:
         return Network(self.config, self.recipe.channels, len(self.vocabulary.words), self.vocabulary.answers)
@@ -147,7 +181,7 @@ class Run:
         """Questions as the network takes them. `remember` keeps sentence vectors on disk for other runs."""
         if not self.config.sentence_encoder:
             return Words(questions).ids(self.word_ids)
-        encoder = open_encoder(self.config.sentence_encoder)
+        encoder = open_encoder(self.config.sentence_encoder, self.description.sentence_encoder_method)
         if encoder.sha256 != self.description.sentence_encoder_sha256:
             raise VqaError(
                 f"{self.config.sentence_encoder} has changed since this run. Restore its old weights."

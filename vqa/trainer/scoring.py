@@ -21,6 +21,7 @@ BATCH_SIZE, BATCH_SIZE_ON_GPU = 256, 512
 def answer_all(
     members: Sequence[tuple[Network, Examples]],
     table: pa.Table,
+    kind: metric.Metric,
     team: Team,
     cancelled: Callable[[], bool] = lambda: False,
 ) -> list[list[Answer]]:
@@ -43,7 +44,7 @@ def answer_all(
                 network.head.distribution(network(batch.inputs)[0], 5, given)
                 for (network, _), batch in zip(members, views, strict=True)
             ]
-            answered.update(zip(rows.tolist(), rank(distributions, given, 5, metric_of(table)), strict=True))
+            answered.update(zip(rows.tolist(), rank(distributions, given, 5, kind), strict=True))
             advance(len(rows))
     answered = {row: answers for part in team.gather(answered) for row, answers in part.items()}
     return [answered[row] for row in range(len(table))] if len(answered) == len(table) else []
@@ -63,8 +64,8 @@ class Marker:
         kind = metric_of(table)
         for batch in table.select(["answers"]).to_batches(8192):
             for references in batch[0].to_pylist():
-                self._sheets.append(metric.answer_sheet(references, kind))
-                self._commonest.append(metric.answer_sheet([metric.commonest(references)], kind))
+                self._sheets.append(sheet := kind.sheet(references))
+                self._commonest.append(kind.sheet([metric.commonest(references)]) if sheet[2] else sheet)
 
     def scores(self, answered: list[list[Answer]]) -> list[float]:
         return [
@@ -72,10 +73,10 @@ class Marker:
         ]
 
     def top5(self, answered: list[list[Answer]]) -> float:
-        """The paper's measure: how often the commonest reference is among the answers."""
+        """The paper's measure: how often the commonest reference, or any alternative, is among the answers."""
         return metric.percent(
-            wanted in [read(answer) for answer, _ in answers]
-            for answers, (read, (wanted,)) in zip(answered, self._commonest, strict=True)
+            any(read(answer) in wanted for answer, _ in answers)
+            for answers, (read, wanted, _) in zip(answered, self._commonest, strict=True)
         )
 
     def summarise(self, answered: list[list[Answer]]) -> dict[str, Any]:

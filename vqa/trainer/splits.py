@@ -8,15 +8,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from vqa.data import twins
 from vqa.data.images import DONE
 from vqa.data.linking import coco_id
+from vqa.data.metric import Metric
+from vqa.data.origin import origin_of
 from vqa.data.questions import SPLITS, metric_of
 from vqa.data.store import Store
 from vqa.errors import VqaError, one_of
 from vqa.progress import say, warn
 from vqa.trainer.config import Config
+from vqa.trainer.exposure import twin_labels
 
-_COLUMNS = ["image", "question", "answers"]
+_COLUMNS = ["image", "question", "answers", "group"]
 
 
 @dataclass(frozen=True)
@@ -25,18 +29,23 @@ class Splits:
     from_main_set: int  # the first rows of `train`
     val: pa.Table
     held_out: list[int]  # digests of the images taken from training, if the set has no val split to spare
-    metric: str
+    metric: Metric
 
     def fingerprint(self, store: Store) -> str:
-        """Changes if any question, answer or image here does."""
-        digest = xxhash.xxh3_64()
-        for table in (self.train, self.val):
-            names = table["image"].combine_chunks().dictionary_encode()
-            images = np.array([image.digest for image in store.find(names.dictionary.to_pylist())], "<u8")
-            digest.update(images[names.indices.to_numpy()].data)
-            for texts in (table["question"], pc.binary_join(table["answers"], "\t")):
-                digest.update("\n".join(texts.to_pylist()).encode())
-        return digest.hexdigest()
+        return fingerprint(store, self.train, self.val)
+
+
+def fingerprint(store: Store, *tables: pa.Table, columns: tuple[str, ...] = ("question", "answers")) -> str:
+    """Changes if any image of these tables does, or anything in `columns`."""
+    digest = xxhash.xxh3_64()
+    for table in tables:
+        names = table["image"].combine_chunks().dictionary_encode()
+        images = np.array([image.digest for image in store.find(names.dictionary.to_pylist())], "<u8")
+        digest.update(images[names.indices.to_numpy()].data)
+        for column in table.select(columns).columns:
+            texts = pc.binary_join(column, "\t") if pa.types.is_list(column.type) else column
+            digest.update("\n".join(texts.fill_null("").to_pylist()).encode())
+    return digest.hexdigest()
 
 
 def has_answers(table: pa.Table) -> bool:
@@ -75,35 +84,67 @@ def _usable(store: Store, table: pa.Table, config: Config) -> pa.Table:
 
 
 def _without_evaluated(store: Store, name: str, extra: pa.Table, evaluated: pa.Table) -> pa.Table:
-    """An extra set, less every image that is evaluated, whether known by content or by COCO id."""
+    """An extra set, less every picture that is evaluated, whether known by its looks, COCO id or group."""
     names = set(_names(evaluated))
-    digests = {image.digest for image in store.images if image.name in names and image.digest}
     ids = {*pc.unique(evaluated["coco_id"]).to_pylist(), *map(coco_id, names)} - {None}
-    if ids and name == "visual-genome" and b"image_data.json" not in extra.schema.metadata[b"sources"]:
+    if (
+        ids
+        and (files := origin_of(extra).files)
+        and [file.name for file in files] == ["question_answers.json"]
+    ):
         raise VqaError(
-            "Many Visual Genome images are COCO images that are evaluated here, and only image_data.json says "
+            f"Many images of {name} are COCO images that are evaluated here, and only image_data.json says "
             "which. Put it beside question_answers.json and run `vqa extract --questions` on that folder."
         )
     kept = extra.filter(pc.invert(pc.is_in(extra["coco_id"], pa.array(ids, pa.int64()))))
-    return _about(kept, _named(store, set(digests)) + [n for n in _names(kept) if coco_id(n) in ids], False)
+    kept = kept.filter(pc.invert(pc.is_in(kept["group"], pc.unique(evaluated["group"]).drop_null())))
+    wanted = names | set(_names(kept))
+    images = [image for image in store.images if image.name in wanted and image.digest]
+    label = twin_labels(store, [image.digest or 0 for image in images], [None] * len(images)).tolist()
+    taken = {twin for twin, image in zip(label, images, strict=True) if image.name in names}
+    alike = [image.name for twin, image in zip(label, images, strict=True) if twin in taken]
+    return _about(kept, alike + [n for n in _names(kept) if coco_id(n) in ids], False)
 
 
-def choose(store: Store, dataset: str, config: Config) -> Splits:
+def _hold_out(store: Store, train: pa.Table, share: float, dataset: str) -> list[int]:
+    """The digests of a share of the pictures. Twins, and the pictures of one group, stay together."""
+    names = train["image"].combine_chunks().dictionary_encode()
+    images = store.find(names.dictionary.to_pylist())
+    digests, count = np.array([image.digest for image in images], np.uint64), len(images)
+    label = np.unique(twin_labels(store, digests.tolist(), [None] * count), return_inverse=True)[1]
+    groups = train["group"].combine_chunks().dictionary_encode()
+    grouped = pa.table([names.indices, groups.indices], ["image", "group"]).drop_null()
+    pairs = np.stack([label[grouped["image"].to_numpy()], count + grouped["group"].to_numpy()])
+    family_of = twins.joined(count + len(groups.dictionary), pairs)[label]
+    families: dict[int, set[int]] = {}
+    for family, digest in zip(family_of.tolist(), digests.tolist(), strict=True):
+        families.setdefault(family, set()).add(digest)
+    if len(families) < 2:
+        what = "groups" if len(grouped) else "distinct training images"
+        raise VqaError(f"{dataset} has too few {what} to hold some out. Add more, or a val split.")
+    # In an order that only content decides: no seed or file name moves a picture.
+    ordered = sorted(families.values(), key=lambda family: sum(family) % 2**64)
+    total = sum(map(len, ordered))
+    wanted, held = math.ceil(share * total), list[int]()
+    for members in ordered:
+        if len(held) < wanted and len(held) + len(members) <= min(2 * wanted, total - 1):
+            held += members
+    smallest = min(ordered, key=len)
+    return sorted(held or smallest)
+
+
+def choose(store: Store, dataset: str, config: Config, held_out: list[int] | None = None) -> Splits:
+    """`held_out` is that of an earlier run, to have its splits again."""
     table = store.questions(dataset)
     for split in config.train_splits:
         if not has_answers(of_splits(table, split)):
             raise VqaError(f"{dataset} has no {split} questions with answers in {store.path}. See: vqa info")
     train = _usable(store, of_splits(table, *config.train_splits), config)
     others = of_splits(table, *(split for split in SPLITS if split not in config.train_splits))
-    val, held_out = of_splits(others, "val"), []
-    if not has_answers(val):
-        # By content hash: no seed or file name moves an image, and copies of one picture stay together.
-        digests = sorted({image.digest or 0 for image in store.find(_names(train))})
-        held_out = digests[: math.ceil(config.holdout * len(digests))]
-        if len(held_out) == len(digests):
-            raise VqaError(
-                f"{dataset} has too few training images to hold some out. Add more, or a val split."
-            )
+    val = of_splits(others, "val")
+    if held_out is None:
+        held_out = [] if has_answers(val) else _hold_out(store, train, config.holdout, dataset)
+    if held_out:
         names = _named(store, set(held_out))
         val, train = _about(train, names), _about(train, names, False)
     store.find(_names(val))
@@ -134,3 +175,18 @@ def as_trained(store: Store, dataset: str, split: str, config: Config, held_out:
     if lost := len(set(held_out) - {image.digest for image in store.find(names)}):
         raise VqaError(f"{store.path} lacks {lost:,} of this run's held-out images. Extract them again.")
     return _about(of_splits(table, *config.train_splits), names)
+
+
+def beside(store: Store, dataset: str, split: str, config: Config, held_out: list[int]) -> pa.Table:
+    """The rows that the set, as it is now, puts on the training side of `split`."""
+    taken = {"train", *config.train_splits} - ({split} if not held_out or split != "val" else set())
+    return _about(of_splits(store.questions(dataset), *taken), _named(store, set(held_out)), False)
+
+
+def left_out(store: Store, dataset: str, split: str, config: Config, held_out: list[int]) -> int:
+    """How many questions `--limit` hides, of the split or of those that it was held out from."""
+    drawn_from = config.train_splits if held_out and split == "val" else (split,)
+    whole, shown = (
+        of_splits(t, *drawn_from) for t in (store.all_questions(dataset), store.questions(dataset))
+    )
+    return len(whole) - len(shown)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import regex
 
-from vqa.data.metric import as_set, credit
+from vqa.data.metric import Metric, credit
 
 PADDING, UNKNOWN = 0, 1
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -75,15 +75,7 @@ class Words:
         return Ragged(values, np.append(0, lengths.clip(1).cumsum()))
 
 
-def answer_key(answer: str, metric: str) -> str:
-    """Spellings with one key are one answer: "Yes." and "yes", but not "-5" and "5"."""
-    if metric == "set":
-        return as_set(answer)
-    text = " ".join(answer.casefold().split())
-    return text.removesuffix(".") or text
-
-
-def answer_vocabulary(references: pa.ChunkedArray, first: int, most: int, metric: str) -> list[str]:
+def answer_vocabulary(references: pa.ChunkedArray, first: int, most: int, metric: Metric) -> list[str]:
     """The commonest answers. Each is spelt as it most often is in the `first` rows, the main set's."""
 
     def spellings(rows: pa.ChunkedArray) -> Counter[str]:
@@ -94,24 +86,27 @@ def answer_vocabulary(references: pa.ChunkedArray, first: int, most: int, metric
     totals: Counter[str] = Counter()
     spelt: dict[str, str] = {}
     for text in sorted(everywhere, key=lambda text: (-in_main[text], -everywhere[text], text)):
-        key = answer_key(text, metric)
+        key = metric.key(text)
         totals[key] += everywhere[text]
         spelt.setdefault(key, text)
     return [spelt[key] for key, _ in totals.most_common(most)]
 
 
-def soft_targets(references: pa.ChunkedArray, answers: list[str], metric: str) -> tuple[Ragged, Ragged]:
-    """For each question, its references that are in the vocabulary, and their weights: the official
+def soft_targets(references: pa.ChunkedArray, answers: list[str], metric: Metric) -> tuple[Ragged, Ragged]:
+    """For each question, its references that are in the vocabulary, and their weights: the
     score that each would earn, scaled to sum to 1."""
-    ids = {answer_key(answer, metric): index for index, answer in enumerate(answers)}
+    ids = {metric.key(answer): index for index, answer in enumerate(answers)}
     lists = references.combine_chunks()
     flat = pc.list_flatten(lists).dictionary_encode()
-    known = np.array([ids.get(answer_key(text, metric), -1) for text in flat.dictionary.to_pylist()])
+    # Answers outside the vocabulary get the ids after it.
+    known = np.array([ids.setdefault(metric.key(text), len(ids)) for text in flat.dictionary.to_pylist()])
     answer, question = known[flat.indices.to_numpy()], pc.list_parent_indices(lists).to_numpy()
-    pairs, matches = np.unique((question * len(answers) + answer)[answer >= 0], return_counts=True)
-    question, answer = np.divmod(pairs, len(answers))
+    pairs, matches = np.unique(question * len(ids) + answer, return_counts=True)
+    question, answer = np.divmod(pairs, len(ids))
     given = pc.list_value_length(lists).to_numpy()[question]
-    scores = np.fromiter(map(credit, matches.tolist(), given.tolist(), strict=True), np.float64, len(pairs))
+    earned = np.fromiter(map(credit, matches.tolist(), given.tolist(), strict=True), np.float64, len(pairs))
+    earned = np.where(metric.voted(given, np.bincount(question)[question]), earned, 1)
+    question, answer, scores = (values[answer < len(answers)] for values in (question, answer, earned))
     weights = scores / np.bincount(question, scores)[question]
     starts = np.searchsorted(question, np.arange(len(lists) + 1))
     return Ragged(answer, starts), Ragged(weights.astype(np.float32), starts)

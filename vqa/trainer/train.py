@@ -1,6 +1,7 @@
 """`vqa train`: from a store and a config to a run folder."""
 
 import os
+import threading
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,23 +10,36 @@ import msgspec
 import numpy as np
 import torch
 
-from vqa.data.files import AnyPath
+from vqa.data.files import AnyPath, write_table
 from vqa.data.images import PENDING
 from vqa.data.store import Store
-from vqa.errors import VqaError, optional
-from vqa.hardware import keep_freed_memory
+from vqa.errors import VqaError, explained, optional
 from vqa.progress import say, warn
-from vqa.trainer import folders, pretrained, splits, text
+from vqa.sharing import computing
+from vqa.trainer import exposure, folders, pretrained, sentences, splits, text
 from vqa.trainer.batches import Examples
 from vqa.trainer.config import Config, Settings, load_config
 from vqa.trainer.grids import Grids
 from vqa.trainer.loop import Trainer
 from vqa.trainer.model.network import Network
-from vqa.trainer.run import DESCRIPTION, RESUME, Description, Run, Vocabulary
+from vqa.trainer.run import (
+    BEST,
+    DESCRIPTION,
+    LAST,
+    RESUME,
+    STARTING,
+    TRAINED_ON,
+    Description,
+    Run,
+    Vocabulary,
+    best_epoch,
+)
 from vqa.trainer.team import Team, assemble
-lazy from vqa.trainer.sentences import open_encoder
+
+_one_at_a_time = threading.Lock()  # runs in one process would share its random generator
 
 
+@explained
 def train(
     features: AnyPath | Store | None = None,
     dataset: str | None = None,
@@ -44,10 +58,9 @@ def train(
 
     Without `resumable`, a finished run keeps only its best weights.
     """
-    keep_freed_memory()
     logger = optional("torch.utils.tensorboard", "tensorboard") if tensorboard else None
-    with assemble(device) as team:
-        path = Path(out).absolute() if out else folders.latest() if resume else None
+    with _one_at_a_time, computing(), assemble(device) as team:
+        path = Path(out).resolve() if out else folders.latest() if resume else None
         old = Run.open(path) if path and resume and (path / DESCRIPTION).exists() else None
         settings = load_config(config or (old.config if old else None), set, epochs=epochs, seed=seed)
         if old and config:
@@ -58,12 +71,19 @@ def train(
             store = features if isinstance(features, Store) else Store(features or "feats.zarr")
         if store.states[PENDING]:
             warn(f"{store.path} is incomplete: {store.states[PENDING]:,} images are not extracted yet.")
-        dataset = store.choose(dataset or (old.description.dataset if old else None))
-        chosen = splits.choose(store, dataset, settings)
+        dataset = store.choose(dataset or (old.dataset_in(store) if old else None))
+        if not store.recipe.checked:
+            warn(
+                f"An earlier release made {store.path}. Run `vqa extract --images DIR` on it to have it checked."
+            )
+        chosen = splits.choose(store, dataset, settings, old.description.held_out if old else None)
         grids, val_grids = Grids(store, chosen.train, team.device), Grids(store, chosen.val, team.device)
         run, examples, start = _prepare(store, dataset, settings, chosen, grids, old)
         if old:
             _require_same(old, run)
+            old.require_same_pictures(store, chosen.train)
+            if _is_over(old, run):
+                return _summary(old, store, dataset, chosen)
 
         on_gpu = team.device.type == "cuda"
         run.path = path or team.gather(folders.new(dataset) if team.leads else Path())[0]
@@ -80,6 +100,7 @@ def train(
                     f"{run.path} is already past {trainer.epochs} epochs. --epochs counts them all."
                 )
             if team.leads:
+                write_table(run.path / TRAINED_ON, exposure.describe(store, chosen.train))
                 run.save()
             if on_gpu and not settings.question_only:
                 grids.keep_on_device(torch.bfloat16 if trainer.backpropagate.half else None)
@@ -93,19 +114,49 @@ def train(
                         for key in ("loss", "accuracy", "top5"):
                             logs.add_scalar(key, record[key], record["epoch"])
 
-    progress = trainer.progress
-    seconds = sum(record["seconds"] for record in progress.history)
+        return _summary(run, store, dataset, chosen, trainer.progress.history)
+
+
+def _has_weights(run: Run) -> bool:
+    saved = any((run.path / name).exists() for name in (BEST, LAST))
+    return (run.path / RESUME).exists() or (saved and not (run.path / STARTING).exists())
+
+
+def _is_over(old: Run, new: Run) -> bool:
+    """Whether a run that can no longer go on has all of its epochs. Its weights are never trained over."""
+    if (old.path / RESUME).exists() or not _has_weights(old):
+        return False
+    if len(old.history) != new.config.epochs:
+        raise VqaError(
+            f"{old.path} has {len(old.history)} epochs, and cannot go to {new.config.epochs} without its {RESUME}. "
+            "Put that back, or train into another --out."
+        )
+    say(f"{old.path} is finished.")
+    return True
+
+
+def _summary(
+    run: Run, store: Store, dataset: str, chosen: splits.Splits, history: list[dict[str, Any]] | None = None
+) -> dict[str, Any]:
+    history = history or run.history
+    best, seconds = best_epoch(history), sum(record["seconds"] for record in history)
+    shared = exposure.overlap(
+        store, exposure.describe(store, chosen.train), exposure.describe(store, chosen.val)
+    )
     return {
         "run": str(run.path),
         "dataset": dataset,
-        "accuracy": progress.best["accuracy"],
-        "top5": progress.best["top5"],
-        "best_epoch": progress.best["epoch"],
-        "epochs": len(progress.history),
+        "accuracy": best["accuracy"],
+        "top5": best["top5"],
+        "best_epoch": best["epoch"],
+        "epochs": len(history),
+        "questions": len(chosen.val),
+        "overlap": shared.report(),
+        "left_out_by_limit": splits.left_out(store, dataset, "val", run.config, chosen.held_out),
         "training_questions": len(chosen.train),
         "answer_coverage": run.description.answer_coverage,
-        "questions_per_second": round(len(chosen.train) * len(progress.history) / seconds, 1),
-        "data_wait_percent": round(100 * sum(r["data_wait_seconds"] for r in progress.history) / seconds, 1),
+        "questions_per_second": round(len(chosen.train) * len(history) / seconds, 1),
+        "data_wait_percent": round(100 * sum(r["data_wait_seconds"] for r in history) / seconds, 1),
     }
 
 
@@ -116,14 +167,18 @@ def _prepare(
     questions, references = chosen.train["question"].to_pylist(), chosen.train["answers"]
     tokens = text.Words([] if config.sentence_encoder else questions)
     words = tokens.vocabulary(config.min_word_count)
-    answers = text.answer_vocabulary(references, chosen.from_main_set, config.answers, chosen.metric)
-    targets = text.soft_targets(references, answers, chosen.metric)
-    config, start, sha256 = config.scaled_to(len(questions)), None, None
+    metric = old.metric if old else chosen.metric
+    answers = text.answer_vocabulary(references, chosen.from_main_set, config.answers, metric)
+    targets = text.soft_targets(references, answers, metric)
+    config, start, sha256, method = config.scaled_to(len(questions)), None, None, sentences.Method()
     if config.sentence_encoder:
-        encoder = open_encoder(config.sentence_encoder)
+        method = (
+            old.description.sentence_encoder_method if old else sentences.own_method(config.sentence_encoder)
+        )
+        encoder = sentences.open_encoder(config.sentence_encoder, method)
         asked, sha256 = encoder.cached(questions), encoder.sha256
         config = msgspec.structs.replace(config, embedding_width=asked.shape[1])
-    elif old and (old.path / RESUME).exists() and (config.word_vectors or config.skip_thoughts):
+    elif old and _has_weights(old) and (config.word_vectors or config.skip_thoughts):
         config = msgspec.structs.replace(
             config, embedding_width=old.config.embedding_width, gru_width=old.config.gru_width
         )
@@ -131,15 +186,16 @@ def _prepare(
         config = msgspec.structs.replace(config, **start.widths)
     description = Description(
         config=config,
-        recipe=store.recipe,
+        recipe=old.recipe if old else store.recipe,
         store=str(store.path),
         store_from_run="",
         dataset=dataset,
-        metric=chosen.metric,
+        metric=metric.name,
         fingerprint=chosen.fingerprint(store),
         training_questions=len(questions),
         answer_coverage=round(100 * float(np.mean(targets[0].lengths > 0)), 2),
         sentence_encoder_sha256=sha256,
+        sentence_encoder_method=method,
         held_out=chosen.held_out,
     )
     run = Run(Path(), description, Vocabulary(words, answers))
@@ -166,6 +222,8 @@ def _require_same(old: Run, new: Run) -> None:
         raise VqaError(
             f"{old.path} was started with {'; '.join(changed)}. Leave that out, or use another --out."
         )
+    if old.description.sentence_encoder_sha256 != new.description.sentence_encoder_sha256:
+        raise VqaError(f"{old.config.sentence_encoder} has changed since {old.path} was started. Restore it.")
     if old.description.fingerprint != new.description.fingerprint:
         raise VqaError(
             f"The questions or images have changed since {old.path} was started. Use another --out."

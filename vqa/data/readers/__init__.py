@@ -3,34 +3,35 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from vqa.data.readers import cocoqa, daquar, easy_vqa, official, table, visual_genome
-from vqa.data.readers.source import Source
-from vqa.errors import VqaError, some
+from vqa.data.questions import split_called
+from vqa.data.readers import cocoqa, daquar, easy_vqa, official, rows, table, unread, visual_genome
+from vqa.data.readers.source import Source, by_set
 
-SUFFIXES = {".json", ".txt", *table.SUFFIXES}
+SUFFIXES = {".json", ".txt", *rows.SUFFIXES, *unread.SUFFIXES}
 _PUBLISHED = (official, cocoqa, daquar, visual_genome, easy_vqa)
 
 
-def recognise(files: Sequence[Path]) -> list[Source]:
-    """Every question set among `files`."""
-    return [source for reader in (*_PUBLISHED, table) for source in reader.recognise(files)]
+def recognise(files: Sequence[Path], named: Sequence[Path] = ()) -> list[Source]:
+    """Every question set among `files`. Those `named` by the user are tables, if they are nothing else."""
+    found = [source for reader in _PUBLISHED for source in reader.recognise(files)]
+    taken = {file for source in found for file in source.files}
+    tables = [file for file in files if file not in taken and (file in named or table.is_table(file))]
+    return found + list(table.sources(tables))
 
 
 def recognise_file(path: Path) -> list[Source]:
-    """The set that `path` belongs to: a published one with its companion files, or else a table."""
-    nearby = sorted(path.parent.iterdir())
-    if path.parent.name in ("train", "test"):  # the other split lies next door
-        nearby = sorted(path.parent.parent.glob("*/*"))
-    found = [s for reader in _PUBLISHED for s in reader.recognise(nearby) if path in s.files]
-    return found or official.recognise_by_content(path) or [table.source(path)]
-
-
-def require_distinct(sources: Sequence[Source]) -> None:
-    seen: dict[str, Source] = {}
-    for source in sources:
-        first = seen.setdefault(source.name, source)
-        if first.files != source.files:
-            raise VqaError(
-                f"Two question sets would be called {source.name!r}: {some([first.files[0], source.files[0]])}. "
-                "Rename one, or keep it elsewhere and add it with --questions PATH --name NAME."
-            )
+    """The set that `path` belongs to, with its companion files."""
+    nearby = list(path.parent.iterdir())
+    if split_called(path.parent.name) or path.parent.name.lower() in ("questions", "annotations"):
+        nearby = list(path.parent.parent.glob("*/*"))  # the others lie next door
+    nearby = sorted(
+        file for file in nearby if file == path or (file.suffix.lower() in SUFFIXES and file.is_file())
+    )
+    readers = [r for r in _PUBLISHED if path.suffix.lower() in (".json", ".txt")]
+    if found := [source for reader in readers for source in reader.recognise(nearby) if path in source.files]:
+        return found
+    tables = [
+        file for file in nearby if file == path or (file.suffix == path.suffix and table.is_table(file))
+    ]
+    companions = next(files for _, files in by_set(tables, only=path))
+    return list(table.sources(list(companions)))

@@ -7,26 +7,39 @@ from itertools import count
 from pathlib import Path
 
 from vqa.data.files import read_text
+from vqa.data.metric import SETS
 from vqa.data.questions import Question
 from vqa.data.readers.source import Source, by_key
 from vqa.errors import VqaError
 
-_NAME = re.compile(r"qa\.(894|37)\.raw\.(train|test)\.txt")
+_NAME = re.compile(r"qa\.(894|37)\.raw\.(reduced\.)?(train|test)\.txt")
+_REDUCED_IMAGES, _REDUCED_QUESTIONS = 25, range(280, 301)  # 297, and 286 in some copies
 _IMAGE = re.compile(r"e?image(\d+)", re.IGNORECASE)
 _USUAL_ENDING = re.compile(r"\s+in\s+(?:the|this)\s+e?image\d+\s*(?=\??$)", re.IGNORECASE)
 
 
-def _role(path: Path) -> tuple[str, str] | None:
-    match = _NAME.fullmatch(path.name.lower())
-    return (match[1], match[2]) if match else None
+def _role(path: Path) -> tuple[str, str, bool] | None:
+    """(the number of classes, the split, whether it is the reduced test set)"""
+    if not (match := _NAME.fullmatch(path.name.lower())):
+        return None
+    if match[3] == "train" or match[2]:
+        return match[1], match[3], match[3] == "test"
+    named = _IMAGE.findall(read_text(path))  # copies of the reduced file go by the full one's name too
+    return match[1], "test", len(set(named)) == _REDUCED_IMAGES and len(named) in _REDUCED_QUESTIONS
 
 
 def recognise(files: Sequence[Path]) -> Iterator[Source]:
     found = by_key(files, _role)
     for name, classes in [("daquar", "894"), ("daquar-37", "37")]:
-        splits = {split: found[classes, split] for split in ("train", "test") if (classes, split) in found}
-        if splits:
-            yield Source(name, list(splits.values()), partial(_read, splits), metric="set")
+        train = {"train": found[classes, "train", False]} if (classes, "train", False) in found else {}
+        sets = {
+            name + "-reduced" * reduced: train | {"test": found[classes, "test", reduced]}
+            for reduced in (False, True)
+            if (classes, "test", reduced) in found
+        }
+        for called, splits in (sets or {name: train}).items():
+            if splits:
+                yield Source(called, list(splits.values()), partial(_read, splits), SETS.name)
 
 
 def _read(splits: dict[str, Path]) -> Iterator[Question]:

@@ -1,214 +1,196 @@
-"""A user's own table: CSV, TSV, JSON Lines or Parquet. Every cell is kept as the text that was typed."""
+"""A user's own table: what its columns mean."""
 
-import ast
-import csv
-import io
-import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-lazy from pyarrow import parquet
+from vqa.data.metric import TEXT
+from vqa.data.questions import SPLITS, Question, require_question, split_called
+from vqa.data.readers import cells, rows
+from vqa.data.readers.rows import Rows
+from vqa.data.readers.source import Source, by_set, splits_in
+from vqa.errors import VqaError, some
+from vqa.progress import warn
 
-from vqa.data.files import read_text
-from vqa.data.questions import SPLITS, Question, as_text, require_question
-from vqa.data.readers.source import Source
-from vqa.errors import VqaError
-
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
-COLUMNS = (
-    "image",
-    "question",
-    "answer",
-    "answers",
-    "split",
-    "question_id",
-    "choices",
-    "answer_type",
-    "question_type",
+PREDICTIONS = ("question_id", "image", "question", "answer", "probability")  # what `predict --out` writes
+_KNOWN = {*PREDICTIONS, "answers", "split", "choices", "answer_type", "question_type", "group"} - {
+    "probability"
+}
+_ANSWER_NAME = re.compile(
+    r"(?:label|target|gold|gt|ground_?truth|reference|response|solution|an)s?"
+    r"|(?:gold|gt|ground_?truth|reference|true|correct|right|direct|multiple_choice)_(?:answer|label)s?"
 )
-_SPLIT_NAMES = {"training": "train", "validation": "val", "valid": "val", "dev": "val", "testing": "test"}
-_MOST_TITLE_LINES = 50
-
-Rows = Iterator[tuple[str, dict[str, Any]]]  # where each row is, and its cells by column
+_NUMBERED_ANSWER = re.compile(r"answers?_?\d+")
+_SPLIT_NAME = re.compile(r"(?:data_?(?:set_?)?)?(?:splits?|subset|set|partition|phase)(?:_name|_type)?")
 
 
-def source(path: Path) -> Source:
-    return Source(path.stem, [path], partial(read, path))
+def _column_names(path: Path) -> set[str] | None:
+    with suppress(VqaError, OSError):
+        return next((names for names in rows.headers(path) if {"image", "question"} <= names), None)
+    return None
 
 
-def recognise(files: Sequence[Path]) -> Iterator[Source]:
-    for file in files:
-        if file.suffix.lower() in SUFFIXES and _has_questions(file):
-            yield source(file)
+def is_predictions(path: Path) -> bool:
+    return _column_names(path) == set(PREDICTIONS)
 
 
-def _has_questions(path: Path) -> bool:
-    """A quick look at the header, so that other tables in an image folder are left alone."""
-    if path.suffix.lower() == ".parquet":
-        try:
-            return _is_header(_parquet(path).schema_arrow.names)
-        except VqaError:
-            return False
-    with path.open("rb") as file:
-        lines = file.read(1 << 16).replace(b"\0", b"").decode("ascii", "ignore").splitlines()
-    return any(_is_header(re.split(r"[,;\t|:{]", line)) for line in lines[:_MOST_TITLE_LINES])
+def sources(files: Sequence[Path]) -> Iterator[Source]:
+    for name, splits in by_set(files):
+        yield Source(name, list(splits), partial(_read_set, splits), TEXT.name)
 
 
-def _column(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().strip('"').lower())
+def is_table(path: Path) -> bool:
+    """From a quick look at the header, so that other tables in an image folder are left alone."""
+    return path.suffix.lower() in rows.SUFFIXES and _column_names(path) not in (None, set(PREDICTIONS))
 
 
-def _is_header(cells: Iterable[str]) -> bool:
-    return {"image", "question"} <= set(map(_column, cells))
+def of_frame(frame: Any) -> Source:
+    return Source("questions", [], partial(read, rows.of_frame(frame), Path.cwd()), TEXT.name)
 
 
-def _cells(names: Iterable[str], values: Iterable[Any], where: str) -> dict[str, Any]:
-    cells: dict[str, Any] = {}
-    for name, value in zip(map(_column, names), values, strict=False):
-        if name in cells and name in COLUMNS:
-            raise VqaError(f"{where}: there are two columns called {name}. Rename or remove one.")
-        cells[name] = value.strip() if isinstance(value, str) else value
-    return cells
+def _read_set(splits: dict[Path, str | None]) -> Iterator[Question]:
+    ids = count()
+    for path, split in splits.items():
+        yield from read(rows.of_file(path), path.parent, split, ids, unsure=len(splits_in(path.stem)) > 1)
 
 
-def _delimited(path: Path) -> Rows:
-    lines = io.StringIO(read_text(path)).readlines()
-    headers = (
-        (number, separator, cells)
-        for number, line in enumerate(islice(lines, _MOST_TITLE_LINES))
-        for separator in ",\t;|"
-        if _is_header(
-            cells := next(csv.reader([line[: 1 << 16]], delimiter=separator, skipinitialspace=True), [])
-        )
-    )
-    skipped, separator, header = next(headers, (0, "", []))
-    if not header:
-        raise VqaError(f"{path} has no header line with the columns image and question. Add one.")
-    while not header[-1].strip():
-        header.pop()
-    reader = csv.reader(lines[skipped + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
-    while True:
-        where = f"{path}, line {skipped + reader.line_num + 2}"
-        try:
-            values = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise VqaError(f'{where}: {error}. Check its quotes: inside quotes, write " twice.') from error
-        if any(value.strip() for value in values[len(header) :]):
-            raise VqaError(
-                f"{where}: there are more cells than columns. Quote any cell that holds {separator!r}."
+def _values(part: Rows, column: str) -> set[str]:
+    """The distinct cells of a column that holds only plain values."""
+    values = [row.get(column) for _, row in part]
+    plain = all(isinstance(value, str | int | float | None) for value in values)
+    return {cells.label(value, column, "") for value in set(values)} - {""} if plain else set()
+
+
+def _split_column(part: Rows, columns: list[str]) -> str | None:
+    """`split`; or else the column that names splits, whatever it is called."""
+    if "split" in columns:
+        return "split"
+    where, found = part[0][0].rpartition(",")[0], []
+    for column in (c for c in columns if c not in _KNOWN and not _ANSWER_NAME.fullmatch(c)):
+        values, called = _values(part, column), _SPLIT_NAME.fullmatch(column)
+        named = [value for value in values if split_called(value)]
+        if named and (called or len(named) == len(values)):
+            found.append(column)
+        elif len(values) > 1 and (
+            (
+                called
+                and any(value.isdigit() or re.search("tra?i?n|te?st|val", value.lower()) for value in values)
             )
-        if not _is_header(values):  # files joined end to end repeat it
-            yield where, _cells(header, values + [""] * len(header), where)
-
-
-def _parse_json(text: str) -> Any:
-    return json.loads(text, parse_int=str, parse_float=str)
-
-
-def _json_lines(path: Path) -> Rows:
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            where = f"{path}, line {number}"
-            try:
-                row = _parse_json(line)
-                yield where, _cells(row.keys(), row.values(), where)
-            except (ValueError, AttributeError, RecursionError) as error:
-                raise VqaError(f"{where}: expected one JSON object on each line ({error}).") from error
-
-
-def _parquet(path: Path) -> Any:
-    try:
-        return parquet.ParquetFile(path)
-    except pa.ArrowException as error:
-        raise VqaError(f"{path} is not a Parquet file: {error}") from error
-
-
-def _parquet_rows(path: Path) -> Rows:
-    file = _parquet(path)
-    table = file.read([name for name in file.schema_arrow.names if _column(name) in COLUMNS])
-    for number, row in enumerate(table.to_pylist(), 1):
-        yield f"{path}, row {number}", _cells(row.keys(), row.values(), str(path))
-
-
-def _text(value: Any, column: str, where: str) -> str:
-    if isinstance(value, list | dict | bytes):
-        raise VqaError(f"{where}: {column} must be one piece of text, not a {type(value).__name__}.")
-    return "" if value is None or value != value else as_text(value)  # NaN is how pandas leaves a gap
-
-
-def _list(value: Any, column: str, where: str) -> list[str]:
-    """A real list, a list written as JSON or Python, or text divided by | or ;."""
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        try:
-            value = _parse_json(value)
-        except ValueError, RecursionError:
-            try:
-                # NumPy prints ['a' 'b'], which Python would read as one string.
-                value = ast.literal_eval(re.sub(r"""(['"])\s+(['"])""", r"\1, \2", value))
-            except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
-                raise VqaError(f'{where}: cannot read {column}. Write it as ["a", "b"] or a|b.') from None
-    elif isinstance(value, str):
-        if "," in value and not re.search("[|;]", value):
-            raise VqaError(f'{where}: {column} {value!r} may be one or several. Write ["a, b"] or a|b.')
-        value = value.split("|" if "|" in value else ";")
-    items = value if isinstance(value, list) else [value]
-    texts = (_text(i.get("answer", i) if isinstance(i, dict) else i, column, where).strip() for i in items)
-    return [text for text in texts if text]
-
-
-def read(path: Path, need_answers: bool = True) -> list[Question]:
-    suffix = path.suffix.lower()
-    if suffix not in (*SUFFIXES, ".txt"):
+            or (splits_in(column) and {v.lower() for v in values} <= {"0", "1", "true", "false", "yes", "no"})
+        ):
+            raise VqaError(
+                f"{where}: the column {column} ({some(sorted(values), 3)}) may give the splits or something else. "
+                f"Add a column split with {', '.join(SPLITS[:3])}, or rename this one."
+            )
+    if len({tuple(split_called(str(row.get(column))) for _, row in part) for column in found}) > 1:
         raise VqaError(
-            f"{path} is no question set that vqa knows. Save it as CSV, TSV, JSON Lines or Parquet."
+            f"{where}: the columns {' and '.join(found)} give different splits. Call one of them split."
         )
-    reader = {".parquet": _parquet_rows, ".jsonl": _json_lines, ".ndjson": _json_lines}.get(
-        suffix, _delimited
-    )
-    rows = [
-        (where, cells) for where, cells in reader(path) if any(v not in ("", None) for v in cells.values())
-    ]
-    columns = {column for _, cells in rows for column in cells}
+    return found[0] if found else None
+
+
+def _answer_columns(part: Rows, columns: list[str]) -> list[str]:
+    """`answers` and `answer`; or else the column that goes by another word for it, or the numbered ones."""
+    if usual := sorted({*columns} & {"answers", "answer"}, reverse=True):
+        return usual
+    others, numbered = (list(filter(name.fullmatch, columns)) for name in (_ANSWER_NAME, _NUMBERED_ANSWER))
+    if len(others) + bool(numbered) > 1:
+        raise VqaError(
+            f"{part[0][0].rpartition(',')[0]}: the answers could be under {' or '.join(others + numbered[:1])}. "
+            "Call one of them answer."
+        )
+    return others or numbered
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value)
+
+
+def read(
+    parts: list[Rows],
+    folder: Path,
+    split: str | None = None,
+    ids: Iterator[int] | None = None,
+    unsure: bool = False,
+    to_answer: bool = False,
+) -> list[Question]:
+    """`split` is that of the file's name, which may be `unsure`. A table `to_answer` needs no answers."""
+    ids, questions = ids or count(), []
+    for part in parts:
+        if part := [(where, row) for where, row in part if not all(map(_is_blank, row.values()))]:
+            questions += _questions(part, folder.as_posix(), split, ids, unsure, to_answer)
+    return questions
+
+
+def _questions(
+    part: Rows, folder: str, named: str | None, ids: Iterator[int], unsure: bool, to_answer: bool
+) -> list[Question]:
+    columns, source = list(dict.fromkeys(c for _, row in part for c in row)), part[0][0].rpartition(",")[0]
+    if absent := [column for column in ("image", "question") if column not in columns]:
+        raise VqaError(f"{source} has no column {absent[0]}, only {some(columns, 9)}. Add or rename one.")
+    split_column = None if to_answer else _split_column(part, columns)
+    answer_columns = [] if to_answer else _answer_columns(part, columns)
+    if unsure and not split_column:
+        raise VqaError(f"The name of {source} has two splits in it. Add a column split, or rename the file.")
+    unused = [column for column in columns if column and column not in {*_KNOWN, split_column, "id"}]
+    if unused and not (answer_columns or to_answer):
+        warn(f"{source} has no column answer, and cannot be trained on. Not read: {some(unused)}.")
+    marked = {c: cells.marks_lists(row.get(c) for _, row in part) for c in [*answer_columns, "choices"]}
+    filled = [column for column in ("image", split_column, "question_id") if column in columns and column]
+    labels = [c for c in {*filled, "answer_type", "question_type", "group"} if c in columns]
     questions = []
-    for position, (where, cells) in enumerate(rows):
-        text = {
-            c: _text(cells.get(c), c, where) for c in COLUMNS if c not in ("answers", "choices", "answer")
-        }
-        for column in {"image"} | (columns & {"split", "question_id"}):
+    for where, row in part:
+        text = {column: cells.label(row.get(column), column, where) for column in labels}
+        for column in filled:
             if not text[column]:
                 raise VqaError(f"{where}: {column} is empty. Fill it in, or remove the row.")
-        require_question(text["question"], where)
-        answers = _list(cells.get("answers"), "answers", where)
-        if not answers:
-            answer = cells.get("answer")
-            answers = _list(answer if isinstance(answer, list) else [answer], "answer", where)
-        split = text["split"].lower().replace("_", "-") or (
-            "train" if columns & {"answer", "answers"} else "test"
+        require_question(question := cells.text(row.get("question"), "question", where), where)
+        given = [
+            cells.several(row.get(c), c, where, c.endswith("s") and c != "ans", marked[c])
+            for c in answer_columns
+        ]
+        answers = (
+            given[0] if answer_columns[:1] == ["answers"] and given[0] else [a for g in given for a in g]
         )
-        split = _SPLIT_NAMES.get(split, split)
-        if split not in SPLITS:
+        split = split_called(text[split_column]) if split_column else named or ("train" if given else "test")
+        if split is None:
             raise VqaError(
-                f"{where}: the split cannot be {text['split']!r}. Choose from: {', '.join(SPLITS)}."
+                f"{where}: the split cannot be {text[str(split_column)]!r}. Choose from: {', '.join(SPLITS)}."
             )
-        if need_answers and split == "train" and not answers:
+        if split == "train" and not answers:
             raise VqaError(f"{where}: a training question needs an answer. Add one, or remove the row.")
+        position = next(ids)
         questions.append(
             Question(
-                re.sub(r"^(\d+)\.0$", r"\1", text["question_id"]) or position,  # pandas writes 12.0
+                text.get("question_id", position),
                 text["image"],
-                text["question"],
+                question,
                 answers,
                 split,
-                _list(cells.get("choices"), "choices", where) or None,
-                text["answer_type"] or None,
-                text["question_type"] or None,
+                cells.several(row.get("choices"), "choices", where, True, marked["choices"]) or None,
+                text.get("answer_type") or None,
+                text.get("question_type") or None,
+                group=text.get("group") or None,
+                folder=folder,
             )
         )
+    _require_answers_among_choices(questions, [where for where, _ in part])
     return questions
+
+
+def _require_answers_among_choices(questions: list[Question], places: list[str]) -> None:
+    posed = [(q, where) for q, where in zip(questions, places, strict=True) if q.choices and q.answers]
+    outside = [
+        (q, at) for q, at in posed if {*map(TEXT.key, q.answers)}.isdisjoint(map(TEXT.key, q.choices or ()))
+    ]
+    if outside:
+        problem = f"{outside[0][1]}: the answer {outside[0][0].answers[0]!r} is none of the choices"
+        if 2 * len(outside) > len(posed):
+            raise VqaError(
+                f"{problem}, as in most rows. Write the right choice out, not its letter or number."
+            )
+        warn(f"{problem}. No model can get such a row right, and there are {len(outside):,}.")

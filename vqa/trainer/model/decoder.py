@@ -112,7 +112,7 @@ class Decoder(nn.Module):
     def distribution(self, hidden: Tensor, top: int, choices: Choices) -> tuple[list[str], Tensor]:
         """The answers that the search finds, or the choices given, and each question's probability for each."""
         found = self.search(hidden, max(5, top)) if not all(choices) else [{} for _ in choices]
-        if pairs := [(row, choice) for row, given in enumerate(choices) for choice in given or ()]:
+        if pairs := [(row, choice) for row, given in enumerate(choices) for choice in sorted(given or ())]:
             spelt = self._spell([choice for _, choice in pairs]).padded()
             scores = (
                 self.likelihood(hidden, np.array([row for row, _ in pairs]), spelt.clip(0)).exp().tolist()
