@@ -33,6 +33,14 @@ def picture(path, number, size=(48, 36)):
     return path
 
 
+def scene(path, number, size=64):
+    """A picture that looks like no other."""
+    blotches = np.random.default_rng(number).integers(256, size=(5, 5, 3), dtype=np.uint8)
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(blotches).resize((size, size * 3 // 4)).save(path)
+    return Path(path)
+
+
 def pictures(folder, count, start=0):
     return [picture(folder / f"{number:04}.png", number) for number in range(start, start + count)]
 
@@ -116,7 +124,7 @@ def visual_genome(folder):
 
 
 def table(path, rows, header=("image", "question", "answer")):
-    path.parent.mkdir(parents=True, exist_ok=True)
+    (path := Path(path)).parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([header, *rows])
     return path

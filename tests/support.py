@@ -100,6 +100,10 @@ def train(store, out, dataset=None, epochs=2, seed=None, resume=False, **setting
     )
 
 
+def column(store, name, dataset=None):
+    return vqa.open_store(store).questions(dataset)[name].to_pylist()
+
+
 def same_weights(first, second):
     a, b = load_file(first), load_file(second)
     return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)

@@ -2,6 +2,8 @@
 
 import io
 import pickle
+import struct
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import made
@@ -22,7 +24,7 @@ from vqa import VqaError, open_store
 from vqa.data.store import dequantise
 from vqa.pipeline import decode, resnet
 from vqa.pipeline.architectures import RESNETS
-from vqa.pipeline.encoder import Encoder, quantise
+from vqa.pipeline.encoder import Encoder, quantise, resize
 
 
 def plain_resnet(name):
@@ -239,3 +241,47 @@ def test_pictures_have_the_colours_a_person_sees(data, expected):
 def test_too_many_pixels_are_refused_from_the_header(side):
     with pytest.raises(VqaError, match="limit of 250,000,000 pixels"):
         seen(f"P5 {side} {side} 255 ".encode())
+
+
+def deep_colour_png(levels):
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels)
+    header = struct.pack(">2I5B", levels.shape[1], levels.shape[0], 16, 2, 0, 0, 0)
+    return (
+        b"\x89PNG\r\n\x1a\n"
+        + chunk(b"IHDR", header)
+        + chunk(b"IDAT", zlib.compress(rows))
+        + chunk(b"IEND", b"")
+    )
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM", "colour", "array"])
+def test_a_scan_looks_the_same_at_any_depth(bits, kind):
+    grey = np.arange(240).reshape(12, 20)
+    levels = (grey * (2**bits - 1) / 255).round().astype(np.uint16)
+    if kind == "array":
+        picture = decode.from_array(levels).convert("RGB")
+    else:
+        picture = seen(
+            deep_colour_png(np.dstack([levels] * 3))
+            if kind == "colour"
+            else saved(Image.fromarray(levels), kind)
+        )
+    assert np.array_equal(picture, np.dstack([grey] * 3))
+
+
+def test_signed_levels_keep_their_negative_half():
+    hounsfield = Image.fromarray(np.array([[-1000, -200, 3000]], np.int32))
+    assert np.asarray(seen(saved(hounsfield, "TIFF")))[0, :, 0].tolist() == [0, 51, 255]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "I;16"])
+def test_working_in_strips_changes_no_pixel(monkeypatch, mode):
+    noise = np.random.default_rng(0).bytes(301 * 217 * 4)
+    data = saved(Image.frombytes(mode, (301, 217), noise), **({"transparency": 3} if mode == "P" else {}))
+    whole = resize(seen(data), 64)
+    monkeypatch.setattr(decode, "PIXELS_A_STRIP", 5000)
+    assert np.array_equal(resize(seen(data), 64), whole)

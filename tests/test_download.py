@@ -1,4 +1,5 @@
 import io
+import shutil
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -23,14 +24,15 @@ class Handler(BaseHTTPRequestHandler):
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         body = self.server.files.get(self.path[1:], b"")[start:]
         self.send_response(404 if not body else 206 if start else 200)
-        self.send_header("Content-Length", str(len(body)))
+        if self.command in self.server.gives_length:
+            self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         return body, start
 
     def do_GET(self):
         body, start = self.do_HEAD()
         self.server.requests.append((self.path[1:], start))
-        self.wfile.write(body[: self.server.cut_at])
+        self.wfile.write(body[: self.server.cut_at][: max(0, self.server.ends_at - start)])
 
     def log_message(self, *_):
         pass
@@ -41,6 +43,7 @@ def server(data):
     coco = data / "coco"
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.cut_at = {}, [], None
+        server.ends_at, server.gives_length = 10**9, ("HEAD", "GET")
         for archive, pattern in [
             ("v2_Questions_Val_mscoco", "v2_O*val*"),
             ("v2_Annotations_Val_mscoco", "v2_m*val*"),
@@ -57,10 +60,10 @@ def server(data):
 
 def test_a_broken_download_resumes_and_leaves_a_folder_that_extract_reads(server):
     arguments = ["download", "vqa2", "coco", "--split=val", "--mirror", server.url, "--yes"]
-    server.cut_at = 200_000
+    server.ends_at = 200_000
     message = command(*arguments, status=1).stderr
     assert "0.3 MB  to download" in message and "again to resume" in message
-    server.cut_at, server.requests = None, []
+    server.ends_at, server.requests = 10**9, []
     command(*arguments)
     ((name, start),) = server.requests
     assert name == "val2014.zip" and start > 100_000
@@ -87,3 +90,24 @@ def test_an_archive_cannot_write_outside_the_folder(server):
 def test_a_missing_archive_says_what_to_fetch(server):
     with pytest.raises(vqa.VqaError, match=r"(?s)--mirror.*/Questions_Test_mscoco\.zip"):
         vqa.download("vqa1", "coco", ["test"], mirror=server.url)
+
+
+@pytest.mark.parametrize("gives_length", [("HEAD", "GET"), ("HEAD",), ()])
+def test_a_download_that_is_cut_short_goes_on_by_itself(server, gives_length):
+    server.cut_at, server.gives_length = 100_000, gives_length
+    vqa.download("vqa2", "coco", "val", mirror=server.url)
+    assert Path("coco/padding").read_bytes() == np.random.default_rng(0).bytes(300_000)
+    starts = [start for name, start in server.requests if name == "val2014.zip"]
+    assert starts == sorted(set(starts)) and len(starts) > 2
+
+
+def test_a_rerun_restores_what_is_gone_and_keeps_what_was_edited(server, capsys):
+    def download():
+        return vqa.download("vqa2", "coco", ["val"], mirror=server.url)["downloaded"]
+
+    assert len(download()) == 3 and download() == []
+    shutil.rmtree("coco/val2014")
+    Path("coco/padding").write_text("mine")
+    assert download() == ["val2014.zip"] and download() == []
+    assert len(list(Path("coco/val2014").iterdir())) == 16
+    assert Path("coco/padding").read_text() == "mine" and "Kept your own padding" in capsys.readouterr().err

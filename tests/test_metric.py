@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from support import command, command_json
@@ -8,6 +9,7 @@ from support import command, command_json
 import vqa
 from vqa import open_store
 from vqa.data import metric, wups
+from vqa.trainer import text
 from vqa.trainer.ranking import Answer
 from vqa.trainer.scoring import Marker
 
@@ -96,3 +98,46 @@ def test_check_names_missing_extra_duplicate_and_string_ids(tmp_path):
     with pytest.raises(vqa.VqaError, match="missing ids"):
         vqa.score("r.json", OFFICIAL / "annotations.json")
     assert vqa.check(OFFICIAL / "results.json", OFFICIAL / "questions.json")["questions"] == 600
+
+
+@pytest.mark.parametrize(
+    "pair",
+    "-5/5 B+/B- B-/B <10/>10 C++/C A+/+ 1.5/15 1,5/15 .5/5 1-2/12 5'/5\" 10²/102 50%/50 (0,1]/[0,1] A/the".split(),  # noqa: SIM905
+)
+def test_signs_keep_a_users_answers_apart(pair):
+    said, meant = pair.split("/")
+    assert (metric.accuracy(said, [meant], metric.TEXT), metric.accuracy(meant, [meant], metric.TEXT)) == (
+        0,
+        1,
+    )
+
+
+@pytest.mark.parametrize(
+    ("prediction", "references", "expected"),
+    [
+        ("couch", ["sofa", "couch"], 1),
+        ("divan", ["sofa", "couch", "settee", "divan", "lounge"], 1),
+        ("bed", ["sofa", "couch"], 0),
+        ("yes", ["Yes"] * 5, 1),
+        ("blue", ["red"] * 8 + ["Blue.", "blue"], 0.6),
+        ("The two T-shirts!", ["2 t shirts"], 1),
+        ("< 1,000", ["<1000"], 1),
+        ("vitamin", ["vitamin A"], 0),
+    ],
+)
+def test_a_few_answers_are_alternatives_and_many_are_votes(prediction, references, expected):
+    assert metric.accuracy(prediction, references, metric.TEXT) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("kind", [metric.TEXT, metric.OFFICIAL])
+def test_each_answer_is_trained_towards_what_it_would_score(kind):
+    rows = [
+        ["sofa", "Couch", "couch."],
+        ["2"] * 6 + ["Two", "-2", "rare", "sofa"],
+        ["rare", "a", "b", "c", "sofa"],
+    ]
+    answers = [a for a in text.answer_vocabulary(pa.chunked_array([rows]), 3, 99, kind) if a != "rare"]
+    ids, weights = (part.padded() for part in text.soft_targets(pa.chunked_array([rows]), answers, kind))
+    for references, some_ids, some_weights in zip(rows[:2], ids, weights, strict=False):
+        scores = np.array([metric.accuracy(answer, references, kind) for answer in answers])
+        assert np.bincount(some_ids, some_weights, len(answers)) == pytest.approx(scores / scores.sum())

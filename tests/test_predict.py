@@ -4,6 +4,7 @@ from pathlib import Path
 
 import made
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -102,3 +103,33 @@ def test_a_table_is_answered_in_bulk_and_formulas_stay_text(run, data, tmp_path)
     answered = list(csv.DictReader(Path("answers.csv").read_text().splitlines()))
     assert [row["answer"] for row in answered] == ["red", "'=2+2", "yes"]
     assert answered[1]["question"] == "'=1+1"
+
+
+def test_python_takes_arrays_dataframes_and_single_strings(run, photo):
+    model, question, pixels = vqa.load_run(run), "What color is the wall?", np.asarray(Image.open(photo))
+    expected = model.ask(photo, question)
+    for picture in (pixels, pixels / 255, pixels.astype(int), torch.tensor(pixels).permute(2, 0, 1)):
+        assert model.ask(picture, question) == expected
+    assert model.ask_many(photo, question) == [expected]
+    assert model.ask(photo, question, "a1") == [("a1", 1)]
+    assert model.ask(photo, question, "red|green") == model.ask(photo, question, np.array(["green", "red"]))
+    (row,) = model.ask_table(pd.DataFrame({"image": [photo.name], "question": [question]}), photo.parent)
+    assert row["answers"][0]["answer"] == expected[0].answer
+
+
+def test_python_gets_the_errors_that_the_commands_print(run, photo, data):
+    model = vqa.load_run(run)
+    for call, message in [
+        (lambda: model.ask(data, "q"), "is a folder"),
+        (lambda: model.ask(np.zeros((2, 9, 9, 3)), "q"), "of shape"),
+        (lambda: model.ask(None, "q"), "not NoneType"),
+        (lambda: model.ask(photo, 3), "must be text"),
+        (lambda: model.ask_many(photo, ["a", "b"], ["red", "green"]), "for each of the 2"),
+        (lambda: model.ask_table(data), "is a folder"),
+        (lambda: model.ask_table("absent.csv"), "No such file"),
+        (lambda: model.ask_table(pd.DataFrame({"question": ["q"]})), "no column image"),
+        (lambda: vqa.score(data, data), "Is a directory"),
+        (lambda: vqa.submit(run, "val", photo / "r.json"), "Fix that"),
+    ]:
+        with pytest.raises(VqaError, match=message):
+            call()

@@ -1,5 +1,7 @@
 import gzip
+import json
 import pickle
+import shutil
 import struct
 from pathlib import Path
 
@@ -7,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import TINY_MODEL, train
 
 import vqa
@@ -123,7 +125,8 @@ def test_code_in_the_skip_thoughts_pickle_is_not_run(tmp_path, skip_thoughts):
     assert not Path("ran").exists()
 
 
-def test_a_sentence_encoder_encodes_each_question_once_across_runs(store, photo, monkeypatch):
+@pytest.fixture
+def bert():
     words = [
         "[PAD]",
         "[UNK]",
@@ -143,6 +146,66 @@ def test_a_sentence_encoder_encodes_each_question_once_across_runs(store, photo,
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained("bert")
     Path("bert/vocab.txt").write_text("\n".join(words))
+    return Path("bert").resolve()
+
+
+def declare(folder, mode, *after):
+    kinds = ["Transformer", "Pooling", *after]
+    modules = [
+        {"type": f"sentence_transformers.models.{kind}", "path": f"{n}_{kind}"}
+        for n, kind in enumerate(kinds)
+    ]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir(exist_ok=True)
+    (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{mode}": True}))
+
+
+@pytest.mark.parametrize(
+    ("mode", "pool"),
+    [
+        ("cls_token", lambda x: x[0]),
+        ("mean_tokens", lambda x: x.mean(0)),
+        ("max_tokens", lambda x: x.max(0)),
+        ("lasttoken", lambda x: x[-1]),
+        ("weightedmean_tokens", lambda x: np.average(x, 0, 1 + np.arange(len(x)))),
+    ],
+)
+def test_a_sentence_encoder_pools_as_it_declares(bert, mode, pool):
+    declare(bert, mode, "Dense", "Normalize")
+    (bert / "2_Dense").mkdir()
+    (bert / "2_Dense/config.json").write_text('{"activation_function": "torch.nn.modules.activation.Tanh"}')
+    save_file({"linear.weight": (weight := torch.randn(5, 16))}, bert / "2_Dense/model.safetensors")
+    tokens = transformers.AutoTokenizer.from_pretrained(bert)("red wall", return_tensors="pt")
+    states = transformers.AutoModel.from_pretrained(bert)(**tokens).last_hidden_state[0].detach().numpy()
+    expected = np.tanh(weight.numpy() @ pool(states))
+    found = sentences.open_encoder(str(bert), sentences.own_method(str(bert))).encode(
+        ["red wall", "is the wall red"]
+    )
+    np.testing.assert_allclose(found[0], expected / np.linalg.norm(expected), atol=1e-4)
+
+
+def test_a_run_keeps_its_encoders_revision_and_pooling_when_the_hub_moves_on(store, photo, bert, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").resolve()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    def publish(commit, mode):
+        declare(shutil.copytree(bert, Path("hub/models--some--bert/snapshots", commit)), mode)
+        Path("hub/models--some--bert/refs").mkdir(exist_ok=True)
+        Path("hub/models--some--bert/refs/main").write_text(commit)
+        sentences._opened.cache_clear()
+
+    publish("a" * 40, "cls_token")
+    train(store, "run", "vqa2", sentence_encoder="some/bert")
+    assert Run.open("run").description.sentence_encoder_method == sentences.Method("a" * 40, ("cls",))
+    before = vqa.load_run("run").ask(photo, "red wall")
+    save_file(
+        {k: v * 2 for k, v in load_file(bert / "model.safetensors").items()}, bert / "model.safetensors"
+    )
+    publish("b" * 40, "mean_tokens")
+    assert vqa.load_run("run").ask(photo, "red wall") == before
+
+
+def test_a_sentence_encoder_encodes_each_question_once_across_runs(store, photo, bert, monkeypatch):
     assert train(store, "a", "vqa2", epochs=30, sentence_encoder="bert")["accuracy"] > 80
     assert vqa.load_run("a").ask(photo, "How many walls are there?")[0].answer == "1"
     sentences._opened.cache_clear()

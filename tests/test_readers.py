@@ -183,3 +183,71 @@ def test_any_bytes_give_questions_or_a_clear_error(tmp_path_factory, tail, kind)
 )
 def test_questions_in_any_script_tokenise(question, words):
     assert tokenise(question) == words
+
+
+@pytest.mark.parametrize(
+    ("header", "cell", "expected"),
+    [
+        ("answer", "['a', 'a', 'b']", ["a", "a", "b"]),
+        ("answer", '[{"answer": "a"}, {"answer": "b"}]', ["a", "b"]),
+        ("answer", "[3, 3, 3, 4, 3]", ["3", "3", "3", "4", "3"]),
+        ("answer", "sofa|couch", ["sofa", "couch"]),
+        ("answer", "P(A|B)", ["P(A|B)"]),
+        ("answer", "stop; then go", ["stop; then go"]),
+        ("answers", "R&amp;D", ["R&amp;D"]),
+        ("answers", "stop; go|wait", ["stop; go", "wait"]),
+        ("Label", "cat", ["cat"]),
+        ("ground truth", "cat", ["cat"]),
+        ("answer_1", "cat", ["cat"]),
+    ],
+)
+def test_answers_are_read_as_they_were_meant(tmp_path, header, cell, expected):
+    (row,) = read(made.table(tmp_path / "q.csv", [("a", "q", cell)], ("image", "question", header)))
+    assert (row["answers"], row["split"]) == (expected, "train")
+
+
+@pytest.mark.parametrize("header", ["subset", "Set", "partition", "used for"])
+def test_a_column_of_splits_is_obeyed_whatever_it_is_called(tmp_path, header):
+    text = f"image,question,answer,{header},vehicle\na,q,x,Training,train\nb,q,x,TEST,bus\n"
+    assert [row["split"] for row in read(written(tmp_path, text))] == ["train", "test"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'image\tquestion\tanswer\n1.png\t"A" mark?\t"\n2.png\tWhat?\tcat\n3.png\tWide?\t12"\n',
+        'image\tquestion\tanswer\n1.png\t"""A"" mark?"\t""""\n2.png\tWhat?\tcat\n3.png\tWide?\t"12"""\n',
+        'image,question,answer\n1.png,"""A"" mark?",""""\n\ufeffLabel,image,question\ncat,2.png,What?\n"12""",3.png,Wide?',
+    ],
+    ids=["bare-tsv", "quoted-tsv", "joined"],
+)
+def test_rows_stay_rows(tmp_path, text):
+    assert [(row["question"], *row["answers"]) for row in read(written(tmp_path, text))] == [
+        ('"A" mark?', '"'),
+        ("What?", "cat"),
+        ("Wide?", '12"'),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            'image,question,answer\n1.png,q,"\n2.png,q,cat\n3.png,q,12"\n',
+            "line 2: .*takes in the row of 2.png",
+        ),
+        ('image\tquestion\tanswer\tnote\n1\tq\t"\n2\tq\t12"\n', "line 2: .*takes in the row of 2"),
+        ("image,question,answers\na,q,red; blue\n", "may be one or several"),
+        ('image,question,answer\na,q,"[0, 1]"\n', "may be one or several"),
+        ("image,question,label,target\na,q,x,y\n", "under label or target"),
+        ("image,question,answer,partition\na,q,x,0\nb,q,x,2\n", "partition .* may give the splits"),
+        ("image,question,answer,is_test\na,q,x,0\nb,q,x,1\n", "is_test .* may give the splits"),
+        ("image,question,answer,set\na,q,x,train\nb,q,x,holdout\n", "line 3: the split cannot be 'holdout'"),
+        ("image,question,answer,a,b\na,q,x,train,test\n", "a and b give different splits"),
+        ("image,question,answer,choices\na,q,B,red|blue\n", "not its letter"),
+        ("image,question,answer\na,q,x\nimg,question,answer\n", "line 3: this is another header"),
+    ],
+)
+def test_a_table_with_two_readings_is_refused(tmp_path, text, message):
+    with pytest.raises(VqaError, match=message):
+        read(written(tmp_path, text))

@@ -22,6 +22,8 @@ lazy from vqa.app import overlay
 lazy from vqa.progress import say, warn
 lazy from vqa.trainer.config import load_config
 
+_NUMBERS = {"epochs", "grid", "limit", "port", "seed", "seeds", "size", "top", "workers"}
+
 
 class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -31,7 +33,7 @@ class _Command(TyperCommand):
         for flag, times in Counter(order).items():
             if times > 1 and not (flag.multiple or getattr(flag, "is_flag", False)):
                 problem = f"{flag.opts[0]} is given {times} times, and takes one value."
-                if not flag.type.name.startswith("int"):
+                if flag.name not in _NUMBERS:
                     raise VqaError(f"{problem} Run the command once for each.")
                 warn(f"{problem} The last counts: {given[flag.name]}.")
         return super().parse_args(ctx, args)

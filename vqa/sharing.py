@@ -84,7 +84,7 @@ def _sleep_when_crowded(threads: int, done: threading.Event) -> None:
         before, room, clock = (room, clock), _room(), time.monotonic()
         free = (free + (room - before[0]) / (clock - before[1])) / 2
         if not owner and free < threads - 0.3:
-            owner = ThreadPoolExecutor(1)
+            owner = ThreadPoolExecutor(1, "idle-team")
             owner.submit(openmp.GOMP_parallel, openmp.omp_get_thread_num, None, len(allowed_cores()) + 1, 0)
         elif owner and free > threads - 0.15:
             owner.shutdown()
