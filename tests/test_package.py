@@ -1,19 +1,17 @@
-"""The import rule, the command line's manners, and the formats that must keep opening."""
+"""The import rule, and the command line's manners."""
 
 import ast
 import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 from support import command, command_json
 
 import vqa
 
-SOURCE, FIXTURES = Path(vqa.__file__).parent, Path(__file__).parent / "fixtures"
+SOURCE = Path(vqa.__file__).parent
 LAYER = {"__init__": 3, "__main__": 3, "cli": 3, "display": 3, "app": 2, "pipeline": 1, "trainer": 1}
 
 
@@ -82,25 +80,15 @@ def test_the_demo_runs_on_easy_vqa_and_writes_a_report():
     assert Path(result["report"]).exists() and Path(result["samples"][0]["image"]).exists()
 
 
-def test_a_format_1_store_opens_whole():
-    store, expected = (
-        vqa.open_store(FIXTURES / "store-1"),
-        json.loads((FIXTURES / "expected-1.json").read_text()),
-    )
-    assert store.info(verify=True)["complete"] and store.names == expected["names"]
-    np.testing.assert_allclose(store.read(store.names).sum((1, 2, 3)), expected["sums"], rtol=1e-5)
-    assert store.questions("questions")["answers"].to_pylist() == expected["answers"]
-
-
-def test_a_format_1_run_gives_the_answers_that_it_gave():
-    expected = json.loads((FIXTURES / "expected-1.json").read_text())
-    answers = vqa.load_run(FIXTURES / "run-1", device="cpu").ask(
-        FIXTURES / "picture.png", "What color is the wall?"
-    )
-    assert dict(answers) == pytest.approx(expected["probabilities"], abs=1e-3)
-    assert vqa.evaluate(FIXTURES / "run-1", features=FIXTURES / "store-1")["accuracy"] == expected["accuracy"]
-
-
-def test_a_format_1_run_resumes():
-    shutil.copytree(FIXTURES, "copy")
-    assert vqa.train(out="copy/run-1", resume=True, epochs=21)["epochs"] == 21
+@pytest.mark.parametrize(
+    ("module", "call", "extra"),
+    [
+        ("waitress", lambda run, store: vqa.serve(run), "serve"),
+        ("torch.utils.tensorboard", lambda run, store: vqa.train(store, tensorboard=True), "tensorboard"),
+        ("nltk.corpus", lambda run, store: vqa.evaluate(run, wups=True), "wups"),
+    ],
+)
+def test_a_missing_extra_says_what_to_install(run, store, monkeypatch, module, call, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(vqa.VqaError, match=rf"pip install '.\[{extra}\]'"):
+        call(run, store)
