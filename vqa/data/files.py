@@ -67,11 +67,16 @@ def require_replaceable(path: Path, is_ours: Callable[[Path], bool], what: str, 
         raise VqaError(f"{path} exists and is not {what}. Give {flag} another file name.")
 
 
-def followed(path: str, was: str | None, now: Path) -> str:
-    """Where `path` is, if it was moved or copied together with something that `was` there and is here `now`."""
-    if was is None or Path(was) == now:
+def holder(store: Path) -> str:
+    """The folder that a store is in. Its tables record that, to tell what moved together with it."""
+    return store.resolve().parent.as_posix()
+
+
+def followed(path: str, was_in: str | None, store: Path) -> str:
+    """Where `path` is, if it was moved or copied together with the store."""
+    if was_in in (None, holder(store)):
         return path
-    moved = Path(os.path.normpath(now / os.path.relpath(path, was)))
+    moved = Path(holder(store), os.path.relpath(path, was_in)).resolve()
     return moved.as_posix() if moved.exists() else path
 
 

@@ -7,7 +7,7 @@ import msgspec
 import pyarrow as pa
 
 from vqa.data import layout
-from vqa.data.files import followed, map_table
+from vqa.data.files import followed, holder, map_table
 
 DONE, PENDING, FAILED, SKIPPED, REMOVED = STATES = ("done", "pending", "failed", "skipped", "removed")
 IMAGE_SUFFIXES = {
@@ -70,7 +70,7 @@ class Outcome(msgspec.Struct, array_like=True):
 
 
 def to_table(images: list[Image], store: Path) -> pa.Table:
-    schema = SCHEMA.with_metadata({"store_in": store.parent.as_posix()})
+    schema = SCHEMA.with_metadata({"store_in": holder(store)})
     return pa.table([pa.array((getattr(i, f.name) for i in images), f.type) for f in SCHEMA], schema=schema)
 
 
@@ -100,7 +100,7 @@ def read_images(store: Path) -> list[Image]:
     columns = (_values(table[name]) for name in SCHEMA.names if name in table.column_names)
     images: list[Image] = list(map(Image, *columns, strict=True))
     was = (table.schema.metadata or {}).get(b"store_in", b"").decode() or None
-    folders = {folder: followed(folder, was, store.parent) for folder in {image.folder for image in images}}
+    folders = {folder: followed(folder, was, store) for folder in {image.folder for image in images}}
     for image in images:
         image.folder = folders[image.folder]
         if image.state == PENDING and image.row in outcomes:

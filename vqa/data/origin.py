@@ -94,4 +94,4 @@ def read_set(file: Path, store: Path) -> pa.Table:
     table = map_table(file)
     table = table if b"origin" in table.schema.metadata else _from_format_1(table, file.stem)
     was = origin_of(table).store_in
-    return moved(table, lambda folder: followed(folder, was, store.parent))
+    return moved(table, lambda folder: followed(folder, was, store))

@@ -59,7 +59,7 @@ class Store:
     """A store as it was when opened. It may grow meanwhile; open it again to see the new images."""
 
     def __init__(self, path: AnyPath) -> None:
-        self.path = Path(path).resolve()
+        self.path = Path(path).absolute()
         self.recipe = read_recipe(self.path)
         self._arrays = layout.arrays(self.recipe)
         for array in self._arrays:

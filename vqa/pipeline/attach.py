@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from vqa.data import layout
+from vqa.data.files import holder
 from vqa.data.images import REMOVED, Image
 from vqa.data.linking import Linker, within
 from vqa.data.origin import Origin, moved, origin_of, read_set, stamps, with_origin
@@ -71,7 +72,7 @@ def _read(
         named=name == request.name or bool(old and old.named),
         asked=given or bool(old and old.asked),
         images=old.images if old and old.images and not (given and request.root) else shown,
-        store_in=store.parent.as_posix(),
+        store_in=holder(store),
     )
     table = source.read()
     counts = (
@@ -109,7 +110,7 @@ def changes(
         if relink or fresh or not linker.names.issuperset(pc.unique(table["image"]).to_pylist()):
             table = link(table, linker, name)
         if name in fresh or moves or table["image"] != stored[name]["image"]:
-            written[name] = with_origin(table, replace(origin_of(table), store_in=store.parent.as_posix()))
+            written[name] = with_origin(table, replace(origin_of(table), store_in=holder(store)))
         _report_missing(name, table, linker)
 
     taken = {file for source in naming.sources for file in source.files}

@@ -54,7 +54,7 @@ def extract(
 
     `questions` is a path or a DataFrame. Unreadable images raise nothing: they are recorded, and listed under `failed`.
     """
-    start, path = time.monotonic(), Path(out).resolve()
+    start, path = time.monotonic(), Path(out).absolute()
     at_least_one(workers=workers, limit=limit)
     if images is None and (questions is None or not writer.exists(path)):
         raise VqaError("Pass --images DIR. (--questions alone adds a set to a store that exists, at --out.)")

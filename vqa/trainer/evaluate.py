@@ -80,7 +80,7 @@ class Examination:
         unsure = (
             f"The run {run.path.name} is from an earlier release, which did not record what it trained on"
         )
-        if run.dataset_in(store) or store.path == run.last_store:
+        if run.dataset_in(store) or store.path.resolve() == run.last_store:
             raise VqaError(
                 f"{unsure}, and {run.description.dataset} has changed since. Restore those questions, or train again."
             )

@@ -1,5 +1,6 @@
 """What a run trained on, and how much of a scored split is among it."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,7 +18,10 @@ MOST_CHANCE_TWINS = 0.02  # the share of a split that may merely look like rows 
 def _question_keys(table: pa.Table) -> np.ndarray:
     """Runs store these, so they must never change."""
     texts = table["question"].combine_chunks().dictionary_encode()
-    bare = ("".join(text.casefold().split()).rstrip("?.") for text in texts.dictionary.to_pylist())
+    bare = (
+        "".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip("?.")
+        for text in texts.dictionary.to_pylist()
+    )
     return np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in bare], np.uint64)[
         texts.indices.to_numpy()
     ]

@@ -89,7 +89,7 @@ class Run:
 
     @staticmethod
     def open(folder: AnyPath) -> Run:
-        path = Path(folder).resolve()
+        path = Path(folder).absolute()
         if not (path / DESCRIPTION).is_file():
             raise VqaError(
                 f"{folder} is not a run: it has no {DESCRIPTION}. Pass a folder that `vqa train` made."

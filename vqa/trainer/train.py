@@ -60,7 +60,7 @@ def train(
     """
     logger = optional("torch.utils.tensorboard", "tensorboard") if tensorboard else None
     with _one_at_a_time, computing(), assemble(device) as team:
-        path = Path(out).resolve() if out else folders.latest() if resume else None
+        path = Path(out).absolute() if out else folders.latest() if resume else None
         old = Run.open(path) if path and resume and (path / DESCRIPTION).exists() else None
         settings = load_config(config or (old.config if old else None), set, epochs=epochs, seed=seed)
         if old and config:

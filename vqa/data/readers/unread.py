@@ -14,7 +14,9 @@ _OPAQUE = (".gz", ".zip", ".xml", ".yaml", ".yml", ".pkl", ".arrow", ".feather")
 SUFFIXES = (*_SPREADSHEETS, *_OPAQUE)
 _MOST_LOOKS = 50  # among a folder's text and JSON files, of which there may be one for each picture
 _NAME = re.compile(r"question|(?<![a-z])v?qa(?![a-z])", re.IGNORECASE)
-_COLUMN = re.compile(r"(?:\w+_)?(?:questions?|query|queries|qa_pairs|qas|conversations)(?:_text|_en)?|q|ques")
+_COLUMN = re.compile(
+    r"(?:\w+_)?(?:questions?|query|queries|qa_pairs|qas|conversations)(?:_text|_en)?|q|ques|answers?"
+)
 _SAVE = "Save it as CSV, TSV, JSON Lines or Parquet, with the columns image, question and answer."
 
 
@@ -28,7 +30,7 @@ def _reason(file: Path) -> str | None:
         return (
             ("It is packed. Unpack it." if packed else f"Its format is not read. {_SAVE}") if wanted else None
         )
-    if suffix == ".json":
+    if suffix == ".json" or (suffix in (".jsonl", ".ndjson") and head(file).lstrip().startswith("[")):
         keys = set(map(rows.column, re.findall(r'"([^"]{1,30})"\s*:', head(file))))
         if {"annotations", "question_id"} <= keys:
             return "It holds VQA annotations, and no questions file goes with it. Name the two alike."
