@@ -273,9 +273,14 @@ def test_a_scan_looks_the_same_at_any_depth(bits, kind):
     assert np.array_equal(picture, np.dstack([grey] * 3))
 
 
+def test_a_hot_pixel_does_not_darken_a_scan():
+    scan = Image.fromarray(np.array([[0, 819, 4095, 65535]], np.uint16))
+    assert np.asarray(seen(saved(scan)))[0, :, 0].tolist() == [0, 51, 255, 255]
+
+
 def test_signed_levels_keep_their_negative_half():
-    hounsfield = Image.fromarray(np.array([[-1000, -200, 3000]], np.int32))
-    assert np.asarray(seen(saved(hounsfield, "TIFF")))[0, :, 0].tolist() == [0, 51, 255]
+    hounsfield = Image.fromarray(np.array([[-32768, -1000, -200, 3000]], np.int32))
+    assert np.asarray(seen(saved(hounsfield, "TIFF")))[0, :, 0].tolist() == [0, 0, 51, 255]
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "I;16"])

@@ -64,6 +64,14 @@ def test_images_are_found_as_people_name_them(typed, expected):
         ("images/0.jpg labels/masks/0.png", "labels", "0.jpg", "images/0.jpg"),
         ("0.png cats/1.png dogs/2.png", "", "0.png 1.png 2.png", "0.png cats/1.png dogs/2.png"),
         ("a/0.png b/1.png", "b", "1.png a/0.png", "b/1.png a/0.png"),
+        ("images/0.jpg", "", "0.jpg", "images/0.jpg"),
+        ("thumbs/0.jpg", "", "0.jpg", "thumbs/0.jpg"),
+        (
+            "p/0.jpg p/1.jpg p/2.jpg",
+            "",
+            "/m/p/0.jpg /m/drive/p/1.jpg D:\\p\\2.jpg",
+            "p/0.jpg p/1.jpg p/2.jpg",
+        ),
         # In each of these, a picture is missing and has a namesake.
         ("train/0.png", "val", "0.png", "-"),
         ("north/0.png south/1.png", "north", "0.png 1.png", "north/0.png -"),
@@ -73,10 +81,25 @@ def test_images_are_found_as_people_name_them(typed, expected):
         ("cats/0.png cats/1.png", "", "/m/cats/0.png /m/dogs/1.png", "cats/0.png -"),
         ("train/0.png", "", "/m/val/0.png", "-"),
         ("jan/0.png", "feb", "0.png", "-"),
+        ("n/images/0.png", "s/ann", "0.png", "-"),
+        ("train_images/0.png", "test", "0.png", "-"),
+        ("masks/0.png", "", "0.jpg", "-"),
+        ("images/0.jpg thumbs/1.jpg", "", "0.jpg 1.jpg", "images/0.jpg -"),
+        ("images/0.jpg edges/1.png", "", "0.jpg 1.jpg", "images/0.jpg -"),
     ],
 )
 def test_the_nearest_picture_wins_and_a_namesake_never_stands_in(names, home, typed, expected):
-    found = linker(names, ["/data/pics/jan"]).paths(typed.split(), f"/data/pics/{home}".rstrip("/"), "q.csv")
+    found = linker(
+        names,
+        [
+            "/data/pics/jan/jan.csv",
+            "/data/pics/feb/feb.csv",
+            "/data/pics/images/pilot.csv",
+            "/data/pics/n/ann/q.csv",
+            "/data/pics/s/ann/q.csv",
+            "/data/pics/labels/q.csv",
+        ],
+    ).paths(typed.split(), f"/data/pics/{home}".rstrip("/"), "q.csv")
     assert [name or "-" for name in found] == expected.split()
 
 
@@ -109,8 +132,8 @@ def test_coco_ids_find_photographs_and_never_masks_or_other_numbers():
 
 @pytest.mark.parametrize("form", ["c{}/source.jpg", "/mnt/c{}/SOURCE.png"])
 def test_each_row_looks_at_one_picture_however_many_share_its_name(monkeypatch, form):
-    looks, spelling = [], linking._spelling
-    monkeypatch.setattr(linking, "_spelling", lambda *given: looks.append(1) or spelling(*given))
+    looks, spelling = [], linking.spelling
+    monkeypatch.setattr(linking, "spelling", lambda *given: looks.append(1) or spelling(*given))
     names = [f"all/c{n}/source.jpg" for n in range(500)]
     assert linker(" ".join(names)).paths([form.format(n) for n in range(500)], "/data", "q") == names
     assert len(looks) == 500
@@ -133,6 +156,24 @@ def test_ones_own_files_in_the_official_format_are_about_ones_own_pictures():
     assert column("s", "image", "test_questions") == ["mine/11.jpg", "12"]
     assert column("s", "split", "test_questions") == ["test"] * 2
     assert column("s", "image", "more_questions") == ["train2014/COCO_train2014_000000000011.jpg"]
+
+
+def test_a_copied_coco_header_does_not_outweigh_the_pictures_beside_it():
+    made.scene(f"in/train2014/COCO_train2014_{11:012}.jpg", 0)
+    made.scene("in/mine/images/11.jpg", 1)
+    Path("in/mine/ann").mkdir()
+    own_official("in/mine/ann", "val_", [11], data_type="mscoco")
+    extract("in", "s")
+    assert column("s", "image") == ["mine/images/11.jpg"]
+
+
+def test_where_names_restart_in_each_splits_folder_a_row_keeps_to_its_own():
+    for number, name in enumerate(["train/0.png", "train/1.png", "test/0.png"]):
+        made.scene(f"in/{name}", number)
+    for split in ("train", "test"):
+        made.table(f"in/{split}.csv", [("0.png", "q", "a"), ("1.png", "q", "a")])
+    extract("in", "s")
+    assert column("s", "image") == ["train/0.png", "train/1.png", "test/0.png", "1.png"]
 
 
 def test_links_follow_pictures_as_they_come_and_go(capsys):

@@ -122,6 +122,12 @@ def test_signs_keep_a_users_answers_apart(pair):
         ("blue", ["red"] * 8 + ["Blue.", "blue"], 0.6),
         ("The two T-shirts!", ["2 t shirts"], 1),
         ("< 1,000", ["<1000"], 1),
+        ("2", ["2.0"], 1),
+        ("1.2", ["1.2.0"], 0),
+        ("positive", ["A positive"], 0),
+        ("x y", ["x - y"], 0),
+        ("\u201cA dog.\u201d", ["dog"], 1),
+        ("America", ["USA", "U.S.A.", "US", "United States", "America"], 1),
         ("vitamin", ["vitamin A"], 0),
     ],
 )

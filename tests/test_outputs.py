@@ -47,6 +47,7 @@ def test_a_refused_command_leaves_a_users_folder_as_it_was(store, run, data):
     for name in ("notes.txt", ".lock", ".notes.partial", "study.json"):
         Path("mine", name).write_text("[]")
     zarr.create_group("other.zarr")
+    Path("empty").mkdir()
     before = contents(".")
     for call in (
         lambda: vqa.ablate(store, "vqa2", out="mine"),
@@ -56,6 +57,7 @@ def test_a_refused_command_leaves_a_users_folder_as_it_was(store, run, data):
         lambda: extract(data / "photos", "other.zarr"),
         lambda: vqa.submit(run, "val", "mine"),
         lambda: vqa.submit(run, "val", "mine/study.json"),
+        lambda: extract(data / "photos", "empty", weights="absent.pth"),
         lambda: vqa.report(run, "mine"),
     ):
         with pytest.raises(VqaError, match="not"):
@@ -66,7 +68,7 @@ def test_a_refused_command_leaves_a_users_folder_as_it_was(store, run, data):
 def test_submit_replaces_its_own_file_and_no_one_elses(run):
     for _ in range(2):
         vqa.submit(run, "val", "ours.json")
-    Path("theirs.json").write_text(json.dumps([{"question_id": 1, "answer": "yes"}]))
+    Path("theirs.json").write_text(json.dumps([{"question_id": 1, "answer": "yes"}], separators=(",", ":")))
     with pytest.raises(VqaError, match="not a results file that vqa wrote"):
         vqa.submit(run, "val", "theirs.json")
 

@@ -113,6 +113,8 @@ def test_python_takes_arrays_dataframes_and_single_strings(run, photo):
     assert model.ask_many(photo, question) == [expected]
     assert model.ask(photo, question, "a1") == [("a1", 1)]
     assert model.ask(photo, question, "red|green") == model.ask(photo, question, np.array(["green", "red"]))
+    for choices in ({"red": 1}, {"red": 1}.keys(), frozenset(["red"]), pd.Series(["red"]), iter(["red"])):
+        assert model.ask(photo, question, choices) == [("red", 1)]
     (row,) = model.ask_table(pd.DataFrame({"image": [photo.name], "question": [question]}), photo.parent)
     assert row["answers"][0]["answer"] == expected[0].answer
 

@@ -191,6 +191,8 @@ def test_questions_in_any_script_tokenise(question, words):
         ("answer", "['a', 'a', 'b']", ["a", "a", "b"]),
         ("answer", '[{"answer": "a"}, {"answer": "b"}]', ["a", "b"]),
         ("answer", "[3, 3, 3, 4, 3]", ["3", "3", "3", "4", "3"]),
+        ("answer", "[np.str_('a'), np.str_('b')]", ["a", "b"]),
+        ("answer", 'c("a", "b")', ["a", "b"]),
         ("answer", "sofa|couch", ["sofa", "couch"]),
         ("answer", "P(A|B)", ["P(A|B)"]),
         ("answer", "stop; then go", ["stop; then go"]),
@@ -206,7 +208,7 @@ def test_answers_are_read_as_they_were_meant(tmp_path, header, cell, expected):
     assert (row["answers"], row["split"]) == (expected, "train")
 
 
-@pytest.mark.parametrize("header", ["subset", "Set", "partition", "used for"])
+@pytest.mark.parametrize("header", ["subset", "Set", "partition", "used for", "group"])
 def test_a_column_of_splits_is_obeyed_whatever_it_is_called(tmp_path, header):
     text = f"image,question,answer,{header},vehicle\na,q,x,Training,train\nb,q,x,TEST,bus\n"
     assert [row["split"] for row in read(written(tmp_path, text))] == ["train", "test"]
@@ -239,6 +241,12 @@ def test_rows_stay_rows(tmp_path, text):
         ('image\tquestion\tanswer\tnote\n1\tq\t"\n2\tq\t12"\n', "line 2: .*takes in the row of 2"),
         ("image,question,answers\na,q,red; blue\n", "may be one or several"),
         ('image,question,answer\na,q,"[0, 1]"\n', "may be one or several"),
+        ('image,question,answer\na,q,"[red, blue]"\n', "may be one or several"),
+        ('image,question,answer\ncat,q?,"x\ndog,How long?,12"\n', "takes in the row of dog"),
+        ("image,question,answer,question2,answer2\na,q,x,r,y\n", "further question"),
+        ("image,question,answer,usage\na,q,x,Training\nb,q,x,PublicTest\n", "may give the splits"),
+        ("image,question,answer,stage\na,q,x,train\nb,q,x,holdout\n", "may give the splits"),
+        ("image,question,answer,isTest\na,q,x,0\nb,q,x,1\n", "may give the splits"),
         ("image,question,label,target\na,q,x,y\n", "under label or target"),
         ("image,question,answer,partition\na,q,x,0\nb,q,x,2\n", "partition .* may give the splits"),
         ("image,question,answer,is_test\na,q,x,0\nb,q,x,1\n", "is_test .* may give the splits"),

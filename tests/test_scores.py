@@ -1,6 +1,6 @@
 """A score means what it says."""
 
-from itertools import permutations
+from itertools import permutations, product
 from pathlib import Path
 
 import made
@@ -91,6 +91,15 @@ def test_a_given_split_is_obeyed_and_its_overlap_goes_with_the_score(scenes):
     assert "2 are also in train" in Path("report.html").read_text()
 
 
+def test_groups_that_are_added_after_training_show_their_overlap(scenes):
+    split_table("q", scenes, range(15, 20))
+    train("s", "run")
+    rows = [(s, "What is it?", "a", "val" if n > 14 else "train", n // 4) for n, s in enumerate(scenes)]
+    made.table("in/q.csv", rows, (*HEADER, "group"))
+    extract("in", "s")
+    assert vqa.evaluate("run")["overlap"] == {"rows": 0, "pictures": 0, "groups": 1}
+
+
 def sides(store):
     chosen = splits.choose(open_store(store), "q", load_config(settings={"holdout": 0.3}))
     return chosen.train, chosen.val
@@ -101,10 +110,11 @@ def test_twins_stay_on_one_side_of_the_holdout(scenes):
         picture, stem = Image.open(f"in/{name}"), f"in/{name[:-4]}"
         picture.save(f"{stem}.jpg", quality=60)
         picture.rotate(90, expand=True).save(f"{stem}.webp")
-        picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT).resize((128, 96)).save(f"{stem}.bmp")
+        for turn, suffix in product(Image.Transpose, ("bmp", "jpg")):
+            picture.transpose(turn).resize((128, 96)).save(f"{stem}.{turn.name}.{suffix}")
     made.table("in/q.csv", [(file.name, "q", "a") for file in Path("in").iterdir()])
     extract("in", "s")
-    trained, held = ({Path(name).stem for name in side["image"].to_pylist()} for side in sides("s"))
+    trained, held = ({name.partition(".")[0] for name in side["image"].to_pylist()} for side in sides("s"))
     assert (len(trained), len(held)) == (14, 6)
 
 

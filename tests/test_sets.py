@@ -89,6 +89,37 @@ def test_a_copied_project_reads_its_own_store_pictures_and_tables():
     assert [vqa.evaluate(f"{project}/runs/r")["accuracy"] for project in ("one", "two")] == [100, 0]
 
 
+def test_what_a_copied_project_lacks_is_not_read_from_the_original():
+    made.pictures(Path("one/photos"), 4)
+    extract("one/photos", "one/s", questions=made.table("one/labels/q.csv", rows("a")))
+    shutil.copytree("one", "two", ignore=shutil.ignore_patterns("labels"))
+    made.table("one/labels/q.csv", rows("b"))
+    extract("two/photos", "two/s")
+    assert column("two/s", "answers")[0] == ["a"]
+
+
+@pytest.mark.parametrize("folder", ["photos", "labels"])
+def test_tables_that_are_named_apart_stay_apart(photos, folder):
+    tables = [made.table(f"{folder}/{split}.csv", rows(split)) for split in ("train", "test")]
+    for name, table in zip("ab", tables, strict=True):
+        extract(photos, "s", questions=table, name=name)
+    assert extract(photos, "s")["datasets"] == ["a", "b"]
+    assert (column("s", "split", "a"), column("s", "split", "b")) == (["train"] * 4, ["test"] * 4)
+
+
+def test_two_files_for_one_split_make_two_sets(photos):
+    for name in ("train.csv", "test.csv", "dev.csv", "eval.csv"):
+        made.table(photos / name, rows(name))
+    assert extract(photos, "s")["datasets"] == ["dev", "eval", "photos"]
+
+
+def test_a_dataframes_index_gaps_and_floats_are_read_as_meant(photos):
+    frame = pd.DataFrame({"image": ["0000.png"], "question": "q"})
+    parts = {"train": frame.assign(answer=2), "val": frame.assign(answer=0.5), "test": frame}
+    extract(photos, "s", questions=pd.concat(parts).set_index("image", drop=False, append=True))
+    assert (column("s", "split"), column("s", "answers")) == (list(parts), [["2"], ["0.5"], []])
+
+
 def test_a_second_store_is_refused_and_a_second_number_is_named(store):
     assert (
         "--features is given 2 times" in command("train", "--features=a", "--features", "b", status=1).stderr
@@ -98,7 +129,14 @@ def test_a_second_store_is_refused_and_a_second_number_is_named(store):
 
 @pytest.mark.parametrize(
     ("pattern", "name"),
-    [("{}.csv", "photos"), ("qa_{}.csv", "qa"), ("My{}Set.csv", "My_Set"), ("{}/questions.csv", "questions")],
+    [
+        ("{}.csv", "photos"),
+        ("qa_{}.csv", "qa"),
+        ("My{}Set.csv", "My_Set"),
+        ("{}/questions.csv", "questions"),
+        ("{}_data/qa.csv", "qa"),
+        ("{}data.csv", "data"),
+    ],
 )
 def test_files_named_for_splits_make_one_set(photos, pattern, name):
     for n, word in enumerate(["Train", "Validation", "Test"]):
@@ -119,6 +157,9 @@ def test_one_of_a_sets_files_brings_the_others_and_a_lone_test_folder_is_no_spli
         made.table(f"labels/{split}.csv", rows("a", 1))
     extract(photos, "s", questions="labels/test.csv")
     assert column("s", "split", "labels") == ["train", "test"]
+    made.table("labels/val.csv", rows("a", 1))
+    extract(photos, "s")
+    assert column("s", "split", "labels") == ["train", "test", "val"]
     extract(made.own(Path("test"), 2), "t")
     assert set(column("t", "split")) == {"train"}
 
@@ -149,10 +190,13 @@ def test_files_that_look_like_questions_are_named_with_the_reason(photos, capsys
         "b.json": (json.dumps([{"image": "a", "question": "q"}]), "form of JSON"),
         "c.xlsx": ("", "Spreadsheets"),
         "d.txt": ("1|what is it?|cat\n2|where?|home\n", "no header line"),
-        "e.txt": ("image\tquestion\n", "--questions"),
+        "e.txt": ("image\tquestion\na\tq\n", "--questions"),
         "f.csv.gz": ("", "packed"),
         "g.jsonl": ('{"img": "a", "query": "q"}\n', "no column called image or question"),
         "mscoco_val2014_annotations.json": ('{"annotations": [{"question_id": 1}]}', "no questions file"),
+        "template.csv": ("image,question,answer\n", "no rows"),
+        "h.jsonl": ('{"image": "a", "qa": [{"question": "q"}]}\n', "no column called question"),
+        "i.json": ('[{"img": "a", "sent": "What is it?"}]', "form of JSON"),
         "sizes.csv": ("image,width\na,1\n", None),
         "README.txt": ("These are walls.\n", None),
         "captions.json": ('{"annotations": [{"caption": "a wall"}]}', None),

@@ -2,6 +2,7 @@
 
 import json
 from argparse import Namespace
+from collections import defaultdict, deque
 from pathlib import Path, PurePosixPath
 
 import made
@@ -51,6 +52,7 @@ WRAPPERS = {
         "model_state_dict": s,
         "best": np.float64(0.7),
         "data": PurePosixPath("x"),
+        "history": defaultdict(deque, loss=deque([1.0])),
     },
     "compiled": lambda s: prefixed("module._orig_mod.", s),
     "lightning": lambda s: {"state_dict": prefixed("net.backbone.", s) | {"net.head.weight": torch.ones(2)}},
@@ -131,7 +133,39 @@ def test_a_local_file_gets_the_normalisation_of_its_tag(told_by):
     assert [extract("in", "s", **flags, **EXACT)["extracted"] for _ in range(2)] == [1, 0]
     require_features(model, 96)
     with pytest.raises(VqaError, match="The store was made with mean"):
-        extract("in", "s", **flags | {"backbone": "resnet34.a1_in1k", "mean": None})
+        extract("in", "s", **flags | {"mean": 0.4})
+
+
+@pytest.mark.parametrize("options", [{"_use_new_zipfile_serialization": False}, {"pickle_protocol": 4}])
+@pytest.mark.parametrize("backbone", ["resnet18", "resnet18.a1_in1k"])
+def test_a_timm_checkpoint_of_any_age_brings_its_own_normalisation(options, backbone):
+    model = model_of("resnet18", pretrained_cfg_overlay={"mean": (0.3,) * 3, "std": (0.6,) * 3})
+    saved = {
+        "args": Namespace(model="resnet18.a1_in1k", mean=[0.3], std=[0.6] * 3),
+        "state_dict": model.state_dict(),
+    }
+    torch.save(saved, "w.pth.tar", **options)
+    Path("config.json").write_text("// someone else's")
+    extract("in", "s", backbone=backbone, weights="w.pth.tar", **EXACT)
+    require_features(model, 96)
+    saved["args"].model_kwargs = {"act_layer": "silu", "drop_rate": 0.1}
+    torch.save(saved, "w.pth.tar", **options)
+    with pytest.raises(VqaError, match="its own act_layer,"):
+        extract("in", "t", backbone=backbone, weights="w.pth.tar")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_code_beside_the_weights_is_not_run(zipped):
+    class Payload:
+        def __reduce__(self):
+            return open, ("ran", "w")
+
+    torch.save(
+        {"model": model_of("resnet18").state_dict(), "x": Payload()},
+        "w.pt",
+        _use_new_zipfile_serialization=zipped,
+    )
+    assert extract("in", "s", weights="w.pt")["images"] == 1 and not Path("ran").exists()
 
 
 def test_a_name_on_the_hub_brings_its_own_normalisation_and_activation():

@@ -53,6 +53,8 @@ def _fetch_rest(url: str, file: Path, size: int) -> None:
             return  # the server has no more
         response.raise_for_status()
         start = have if response.status_code == requests.codes.partial_content else 0
+        if size and start + int(response.headers.get("Content-Length", size - start)) != size:
+            raise requests.ConnectionError(f"the server sent something other than {file.stem}")
         with (
             file.open("ab" if start else "wb") as stream,
             bar(file.stem, max(0, size - start) >> 10, "KiB") as advance,
@@ -81,7 +83,10 @@ def _fetch(url: str, file: Path, size: int) -> None:
 
 def _is_in_place(marker: Path, folder: Path) -> bool:
     """Whether an archive was unpacked, and none of its files has since gone or shrunk."""
-    sizes = read_json(marker) if _length(marker) else {}
+    try:
+        sizes = read_json(marker)
+    except VqaError, OSError:
+        return False
     return bool(sizes) and all(_length(folder / name) >= size for name, size in sizes.items())
 
 

@@ -54,7 +54,7 @@ def _choices(given: Any, questions: int) -> Choices:
     ):
         raise VqaError(f"choices must have a list, or None, for each of the {questions:,} questions.")
     return [
-        cells.several(sorted(c) if isinstance(c, set) else c, "choices", "Cannot answer") or None
+        cells.several(list(c) if isinstance(c, dict) else c, "choices", "Cannot answer") or None
         for c in given
     ]
 
@@ -187,7 +187,7 @@ class Model:
         files = {text: home / text for text in typed}
         if not all(map(Path.is_file, files.values())):
             found, others = scan(folder)
-            linker = Linker(found, (file.parent.as_posix() for file in others if tables.is_table(file)))
+            linker = Linker(found, (file.as_posix() for file in others if tables.is_table(file)))
             names = linker.paths(typed, home.as_posix(), source)
             files |= {text: folder / name for text, name in zip(typed, names, strict=True) if name}
         if absent := [text for text, file in files.items() if not file.is_file()]:

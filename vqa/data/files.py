@@ -67,17 +67,22 @@ def require_replaceable(path: Path, is_ours: Callable[[Path], bool], what: str, 
         raise VqaError(f"{path} exists and is not {what}. Give {flag} another file name.")
 
 
+def within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(folder.rstrip("/") + "/")
+
+
 def holder(store: Path) -> str:
     """The folder that a store is in. Its tables record that, to tell what moved together with it."""
     return store.resolve().parent.as_posix()
 
 
-def followed(path: str, was_in: str | None, store: Path) -> str:
-    """Where `path` is, if it was moved or copied together with the store."""
-    if was_in in (None, holder(store)):
+def followed(path: str, was_in: str | None, store: Path, together: bool = False) -> str:
+    """Where `path` is, if it was moved or copied with the store. If their whole folder went `together`,
+    what is missing from the copy is missing, and the original's does not stand in for it."""
+    if was_in is None or was_in == holder(store):
         return path
     moved = Path(holder(store), os.path.relpath(path, was_in)).resolve()
-    return moved.as_posix() if moved.exists() else path
+    return moved.as_posix() if moved.exists() or (together and within(path, was_in)) else path
 
 
 @contextmanager

@@ -24,13 +24,15 @@ def exclusive(lock: Path, what: Path) -> Iterator[None]:
     with ExitStack() as held:
         lock.touch()
         try:
+            lease, locked = lock.with_name(f"{lock.name}.lease"), False
             try:
-                held.enter_context(FileLock(lock, timeout=0, fallback_to_soft=False))
+                locked = bool(held.enter_context(FileLock(lock, timeout=0, fallback_to_soft=False)))
             except OSError as error:
                 if error.errno not in UNSUPPORTED:
                     raise
-                if (lease := lock.with_name(f"{lock.name}.lease")).exists():
-                    say(f"Waiting up to {LEASE_SECONDS} s to see whether the last writer of {what} is alive.")
+            if lease.exists():  # perhaps from a machine that mounts this folder without flock
+                say(f"Waiting up to {LEASE_SECONDS} s to see whether the last writer of {what} is alive.")
+            if lease.exists() or not locked:
                 held.enter_context(
                     SoftFileLease(lease, lease_duration=LEASE_SECONDS, timeout=1.2 * LEASE_SECONDS)
                 )

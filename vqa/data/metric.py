@@ -26,6 +26,10 @@ who's who've why'll why're why's won't would've wouldn't wouldn't've y'all y'all
 you'd've you'll you're you've
 """
 _DIGITS = {word: str(digit) for digit, word in enumerate(_NUMBERS.split())}
+_PLAIN_MARKS = str.maketrans("\u2018\u2019\u201c\u201d\u2212\u2013", "''\"\"--")
+_AFTER_THE_LETTER_A = (
+    r"(?:(?:\w|pos|neg|positive|negative|plus|minus|major|minor|sharp|flat)$|(?:and|or|to) )"
+)
 _REWRITES = {
     **{w[:i] + w[i + 1 :]: w for w in _CONTRACTIONS.split() for i, letter in enumerate(w) if letter == "'"},
     **_DIGITS,
@@ -81,12 +85,14 @@ def plain(answer: str) -> str:
     """Without case, spacing, a sentence's punctuation or a leading article, and with numbers as digits.
     Every sign that can carry meaning stays: -5, B+, <10, C++, 1/2."""
     whole = " ".join(unicodedata.normalize("NFC", answer).casefold().split())
-    text = whole.replace("\u2019", "'").replace("\u2212", "-").rstrip(".!?\u3002 ")
+    text = whole.translate(_PLAIN_MARKS).lstrip("\u00a1\u00bf").rstrip(".!?: \u3002\uff01\uff1f\u0964\u061f")
     for pattern, replacement in (
-        (r"""^(["'])(.+)\1$""", r"\2"),
-        (r"^(?:an?|the) (?=\w)", ""),
+        (r"""^(["'])(.+?)[.!?]*\1$""", r"\2"),
+        (rf"^(?:an|the|a(?! {_AFTER_THE_LETTER_A})) (?=\w)", ""),
         (r"(?<=\d),(?=\d{3}(?!\d))|(?<=\p{L})'(?=\p{L})|\.(?!\d)", ""),  # 1,000; don't; a.m.
-        (r"(?<=\p{L})-(?=\w)|(?<=\d)-(?=\p{L})|(?<=\p{L}) - (?=\p{L})|[;_]|,(?!\d)|(?<!\d),", " "),
+        (r"(?<![\d.]\.\d+)(?<=\d)\.0+(?![\d.])", ""),  # 2.0
+        (r"(?<=\p{L}{2})-(?=\w)|(?<=\w)-(?=\p{L}{2})|(?<=\p{L}{2}) - (?=\p{L})", " "),  # not x-y or 1-2
+        (r"[;_]|,(?!\d)|(?<!\d),", " "),
     ):
         text = regex.sub(pattern, replacement, text)
     return (
@@ -110,7 +116,7 @@ class Metric:
         return read, tuple(map(read, references)), True
 
     def voted(self, counts: Any, distinct: Any) -> Any:
-        """For arrays of questions, with so many references and distinct keys: whether those are votes."""
+        """For arrays of questions, with so many references and distinct spellings: whether those are votes."""
         return counts > 0
 
 
@@ -124,10 +130,10 @@ class Text(Metric):
 
     def sheet(self, references: Sequence[str]) -> Sheet:
         keys = tuple(map(self.key, references))
-        return self.key, keys, self.voted(len(keys), len(set(keys)))
+        return self.key, keys, self.voted(len(keys), len(set(references)))
 
     def voted(self, counts: Any, distinct: Any) -> Any:
-        """Ten answers are votes, and so are five or more of which some agree. Fewer are alternatives."""
+        """Ten answers are votes, and so are five or more of which some are typed alike. Fewer are alternatives."""
         return (counts >= 10) | ((counts >= 5) & (distinct < counts))
 
 

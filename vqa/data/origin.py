@@ -44,8 +44,10 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def edited(self) -> bool:
-        """Whether its files are there, and say something else than they did."""
-        if not all(map(Path.is_file, self.files)) or stamps(self.files) == self.sources:
+        """Whether its files say something else than they did, or have gone from a folder that is still there."""
+        if gone := [file for file in self.files if not file.is_file()]:
+            return gone[0].parent.is_dir()
+        if stamps(self.files) == self.sources:
             return False
         return self.content is not None and self.content != content(self.files)
 
@@ -93,5 +95,6 @@ def read_set(file: Path, store: Path) -> pa.Table:
     """In today's format. Files that were moved or copied together with the store are followed."""
     table = map_table(file)
     table = table if b"origin" in table.schema.metadata else _from_format_1(table, file.stem)
-    was = origin_of(table).store_in
-    return moved(table, lambda folder: followed(folder, was, store))
+    was, images = origin_of(table).store_in, origin_of(table).images
+    together = images is not None and followed(images, was, store) != images
+    return moved(table, lambda folder: followed(folder, was, store, together))

@@ -1,24 +1,17 @@
 """The question table that every reader produces."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from vqa.data.metric import METRICS, Metric
 from vqa.errors import VqaError
 
 SPLITS = ("train", "val", "test", "test-dev")
-_SPLIT_WORDS = {
-    **{split.replace("-", ""): split for split in SPLITS},
-    **dict.fromkeys(["validation", "validate", "valid", "dev", "eval", "evaluation"], "val"),
-    "training": "train",
-    "testing": "test",
-}
 MOST_CHARACTERS = 1_000  # in a question
 MOST_ANSWER_CHARACTERS = 10_000
 
@@ -50,11 +43,6 @@ class Question(msgspec.Struct, gc=False):
     folder: str | None = None  # of its file, which by default is the set's first
 
 
-@lru_cache(1024)
-def split_called(word: str) -> str | None:
-    return _SPLIT_WORDS.get(re.sub(r"[\s_-]|set$", "", word.lower()))
-
-
 def require_question(text: str, where: str) -> None:
     if not isinstance(text, str):
         raise VqaError(f"{where}: a question must be text, not {type(text).__name__}.")
@@ -68,7 +56,7 @@ def require_question(text: str, where: str) -> None:
 
 def as_text(value: object) -> str:
     """A JSON or Parquet value as it was typed."""
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return str(value).lower() if isinstance(value, bool | np.bool) else str(value)
 
 
 def _is_integer(value: int | str) -> bool:

@@ -13,9 +13,9 @@ from vqa.hardware import cores
 SIDE = 12
 COLOUR_SLACK = 4  # in levels of 255, as all that follows
 LEAST_CONTRAST = 1  # a flatter thumbnail says nothing about its picture
-NEIGHBOURS, PAIRS_AT_ONCE = 8, 20_000
-# For each step, how far twins may differ and how many there may be. More are look-alikes, such as the
-# frames of a fixed camera.
+NEIGHBOURS, PAIRS_AT_ONCE = 24, 20_000
+# For each step, how far twins may differ and how many may lie the same way up. More are look-alikes, such
+# as the frames of a fixed camera.
 STEPS = ((np.inf, 8), (0.3, 32))
 
 
@@ -32,8 +32,8 @@ def _turns() -> np.ndarray:
     return np.stack([np.rot90(side, turn).ravel() for side in (cells, cells.T) for turn in range(4)])
 
 
-def _pairs(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rows that differ by no more than compression makes them, as `2 x n` indices; and by how much."""
+def _pairs(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Rows that differ by no more than compression makes them, as `2 x n` indices; by how much; and whether unturned."""
     grey, colour = thumbnails[:, : SIDE * SIDE], thumbnails[:, SIDE * SIDE :].astype(np.int16)
     contrast = grey.std(1, dtype=np.float32)
     slack = np.minimum(0.8 + 0.04 * contrast, 0.5 * contrast)  # as a root mean square
@@ -48,14 +48,15 @@ def _pairs(thumbnails: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     first, place = np.nonzero((distance <= slack[:, None]) & (nearest != np.arange(len(grey))[:, None]))
     pairs = np.stack([first, nearest[first, place]])
     pairs = pairs[:, np.abs(colour[pairs[0]] - colour[pairs[1]]).max(1) <= COLOUR_SLACK]
-    squares = []
+    squares, unturned = [], []
     for these, those in np.array_split(pairs, 1 + pairs.shape[1] // PAIRS_AT_ONCE, 1):
         a, b = grey[these].astype(np.float32), grey[those].astype(np.float32)
-        products = np.max([np.vecdot(a, b.take(turn, 1)) for turn in turns], 0)  # exact: all are below 2^24
-        squares.append(np.vecdot(a, a).astype(float) + np.vecdot(b, b) - 2.0 * products)
+        products = np.stack([np.vecdot(a, b.take(turn, 1)) for turn in turns])  # exact: all are below 2^24
+        squares.append(np.vecdot(a, a).astype(float) + np.vecdot(b, b) - 2.0 * products.max(0))
+        unturned.append(products.argmax(0) == 0)
     differences = np.sqrt(np.concatenate(squares)) / SIDE
     alike = differences <= slack[pairs[0]]
-    return pairs[:, alike], differences[alike]
+    return pairs[:, alike], differences[alike], np.concatenate(unturned)[alike]
 
 
 def joined(count: int, pairs: np.ndarray) -> np.ndarray:
@@ -76,10 +77,12 @@ def labels(digests: Sequence[int], thumbnails: Sequence[bytes | None]) -> np.nda
         return file_of
     small = np.frombuffer(b"".join(distinct), np.uint8).reshape(len(distinct), -1)
     unsettled = (row_of >= 0) & (small[:, : SIDE * SIDE].std(1, dtype=np.float32) >= LEAST_CONTRAST)[row_of]
-    found, (pairs, differences) = np.arange(len(files)), _pairs(small)
+    found, (pairs, differences, unturned) = np.arange(len(files)), _pairs(small)
     for step, (furthest, most) in enumerate(STEPS, 1):
         family = joined(len(small), pairs[:, differences <= furthest])[row_of]
-        few = np.bincount(family, unsettled)[family] <= min(most, max(2, len(files) // 2))
+        upright = joined(len(small), pairs[:, (differences <= furthest) & unturned])[row_of]
+        crowded = np.bincount(upright, unsettled)[upright] > min(most, max(2, len(files) // 2))
+        few = np.bincount(family, crowded)[family] == 0
         found = np.where(unsettled & few, step * len(files) + family, found)
         unsettled &= ~few
     return found[file_of]

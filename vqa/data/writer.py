@@ -37,7 +37,7 @@ def _is_ours(entry: Path) -> bool:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Hold a store's lock. A new store's folder goes again if nothing gets written to it."""
+    """Hold a store's lock. If no store comes of it, the folder is left as it was."""
     new = not path.exists()
     if exists(path):
         read_recipe(path)  # refuses someone else's Zarr store
@@ -48,8 +48,9 @@ def locked(path: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if new and not exists(path):
-                shutil.rmtree(path, ignore_errors=True)
+            if not exists(path):
+                for made in [path] if new else list(filter(_is_ours, path.iterdir())):
+                    shutil.rmtree(made, ignore_errors=True)
 
 
 def damaged_chunks(store: Store) -> set[int]:

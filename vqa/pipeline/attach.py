@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,9 @@ import pyarrow.compute as pc
 from msgspec.structs import replace
 
 from vqa.data import layout
-from vqa.data.files import holder
+from vqa.data.files import holder, within
 from vqa.data.images import REMOVED, Image
-from vqa.data.linking import Linker, within
+from vqa.data.linking import Ambiguous, Linker
 from vqa.data.origin import Origin, moved, origin_of, read_set, stamps, with_origin
 from vqa.data.readers import unread
 from vqa.data.readers.source import Source
@@ -31,25 +32,51 @@ class Changes:
     unread: dict[str, str]  # files that look like questions, and why they were not read
 
 
-def link(table: pa.Table, linker: Linker, name: str) -> pa.Table:
-    """Fill `image` from `image_as_typed`. What cannot be found keeps a name that no picture has."""
-    origin, folders = origin_of(table), table["folder"].combine_chunks()
-    typed = table["image_as_typed"].combine_chunks()
-    source = str(origin.files[0]) if origin.files else name
-    names, index = list[str](), np.zeros(len(table), np.int64)
-    for number, home in enumerate(folders.dictionary.to_pylist()):
-        rows = np.flatnonzero(folders.indices.to_numpy() == number)
-        distinct = typed.take(rows).dictionary_encode()
-        texts, coco_id = distinct.dictionary.to_pylist(), table["coco_id"][rows[0]].as_py()
-        by_id = coco_id is not None and texts[0].endswith(f"{coco_id:012d}.jpg")
-        found = (
-            linker.coco(texts, home, source) if by_id else linker.paths(texts, home, source, origin.images)
-        )
-        index[rows] = len(names) + distinct.indices.to_numpy()
-        names += [n or (f"{home}/{t}" if t in linker.names else t) for n, t in zip(found, texts, strict=True)]
-    return table.set_column(
-        table.column_names.index("image"), "image", pa.array(names, pa.string()).take(index)
+def _link_rows(table: pa.Table, linker: Linker, home: str, source: str, split: str | None = None) -> pa.Array:
+    """What cannot be found keeps a name that no picture has."""
+    distinct, coco_id = (
+        table["image_as_typed"].combine_chunks().dictionary_encode(),
+        table["coco_id"][0].as_py(),
     )
+    texts = distinct.dictionary.to_pylist()
+    if coco_id is not None and texts[0].endswith(f"{coco_id:012d}.jpg"):
+        found = linker.coco(texts, home, source)
+    else:
+        found = linker.paths(texts, home, source, origin_of(table).images, split)
+    names = [
+        name or (f"{home}/{t}" if t in linker.names else t) for name, t in zip(found, texts, strict=True)
+    ]
+    return pa.array(names, pa.string()).take(distinct.indices)
+
+
+def link(table: pa.Table, linker: Linker, name: str) -> pa.Table:
+    """Fill `image` from `image_as_typed`."""
+    files, folders = origin_of(table).files, table["folder"].combine_chunks()
+    source, splits = str(files[0]) if files else name, pc.unique(table["split"]).to_pylist()
+    needed = table.select(["image_as_typed", "coco_id"])
+
+    def linked(by_split: bool) -> pa.Array:
+        rows, names = [], []
+        for (number, home), split in product(
+            enumerate(folders.dictionary.to_pylist()), splits if by_split else [None]
+        ):
+            wanted = folders.indices.to_numpy() == number
+            if len(
+                these := np.flatnonzero(
+                    wanted & pc.equal(table["split"], split).to_numpy() if split else wanted
+                )
+            ):
+                rows.append(these)
+                names.append(_link_rows(needed.take(these), linker, home, source, split))
+        return pa.concat_arrays(names).take(np.argsort(np.concatenate(rows)))
+
+    try:
+        images = linked(by_split=False)
+    except Ambiguous:
+        if splits == ["train"]:  # which may only be the default
+            raise
+        images = linked(by_split=True)  # names restart in each split's folder
+    return table.set_column(table.column_names.index("image"), "image", images)
 
 
 def _report_missing(name: str, table: pa.Table, linker: Linker) -> None:
@@ -104,7 +131,7 @@ def changes(
         ):
             fresh[name] = _read(name, source, old, naming, folders, store)
     tables = {name: fresh[name] if name in fresh else stored[name] for name in sets}
-    linker = Linker(live, (file.parent.as_posix() for t in tables.values() for file in origin_of(t).files))
+    linker = Linker(live, (file.as_posix() for t in tables.values() for file in origin_of(t).files))
     written = {}
     for name, table in tables.items():
         if relink or fresh or not linker.names.issuperset(pc.unique(table["image"]).to_pylist()):

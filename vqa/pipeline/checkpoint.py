@@ -1,9 +1,10 @@
 """Finding a network's weights inside a checkpoint, whatever wrapped them, without running any code in it."""
 
-import zipfile
-from argparse import Namespace
+import pickle
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,31 +22,60 @@ class Misfit(VqaError):
     """Weights that are not those of the network. The message lists some."""
 
 
-class _Inert:
-    """Stands in for each class or function that a pickle names, such as a trainer's settings."""
+class _Inert(dict[Any, Any]):
+    """Stands in for whatever a pickle names, such as a trainer's settings, and only notes what it holds."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
 
     def __init__(self, *_: Any) -> None:
         pass
 
-    def __setstate__(self, _: Any) -> None:
+    def __setstate__(self, state: Any) -> None:
+        self.update(state if isinstance(state, dict) else {})
+
+    def extend(self, _: Any) -> None:
         pass
+
+    append = extend
+
+
+class _TensorsOnly(pickle.Unpickler):
+    """Nothing that a pickle names is imported, and nothing called but what builds a tensor. torch's own
+    `weights_only` refuses ordinary checkpoints: all from before version 1.6, and those with other objects."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if module == "torch._utils" and name in (
+            "_rebuild_tensor",
+            "_rebuild_tensor_v2",
+            "_rebuild_parameter",
+        ):
+            build = super().find_class(module, name)
+            return lambda *arguments: build(*arguments)  # a pickle can change what it is handed
+        return type("Inert", (_Inert,), {})
+
+
+_PICKLE = SimpleNamespace(
+    __name__=__name__,
+    Unpickler=_TensorsOnly,
+    load=lambda file, **options: _TensorsOnly(file, **options).load(),
+)
 
 
 def read(file: Path) -> Mapping[Any, Any]:
     with file.open("rb") as stream:
         safetensors = stream.read(9)[8:] == b"{"
-    try:
-        if safetensors:
-            return load_file(file)
-        named = torch.serialization.get_unsafe_globals_in_checkpoint(file) if zipfile.is_zipfile(file) else []
-        stand_ins: list[Any] = [(_Inert, name) for name in named if name != "argparse.Namespace"]
-        with torch.serialization.safe_globals([Namespace, *stand_ins]):
-            return dict(torch.load(file, map_location="cpu", weights_only=True))
-    except Exception as error:  # each loader has its own family
-        raise VqaError(
-            f"{file} is not a file of plain weights ({type(error).__name__}). "
-            "Give --weights a .safetensors file, or a PyTorch file that holds a state dict."
-        ) from error
+        stream.seek(0)
+        try:
+            if safetensors:
+                return load_file(file)
+            return dict(torch.load(stream, "cpu", _PICKLE, weights_only=False, encoding="latin1"))
+        except Exception as error:  # each loader has its own family
+            raise VqaError(
+                f"{file} is not a file of plain weights ({type(error).__name__}). "
+                "Give --weights a .safetensors file, or a PyTorch file that holds a state dict."
+            ) from error
 
 
 def _tensors(entries: Mapping[Any, Any], path: str = "/") -> Iterator[tuple[str, Tensor]]:
@@ -109,4 +139,6 @@ def find(file: Path, backbone: str, landmark: str, load: Callable[[State], Mappi
 
 
 def refusal(weights: str, backbone: str, problem: Misfit | None) -> VqaError:
-    return VqaError(f"The weights in {weights} are not {backbone} weights: {problem}. Pass their --backbone.")
+    return VqaError(
+        f"The weights in {weights} are not {backbone} weights: {problem}. Pass their --backbone. A model that was built with other arguments than timm's defaults cannot be loaded."
+    )

@@ -21,6 +21,7 @@ MOST_PIXELS = 250_000_000
 MOST_BYTES = 1 << 30
 PIXELS_A_STRIP = 4_000_000
 DEPTHS = (8, 10, 12, 14, 16)
+MARKERS = (-32768, 65535)  # padding, hot pixels and burnt-in labels: they say nothing of the depth
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 
 Image.MAX_IMAGE_PIXELS = MOST_PIXELS  # Pillow's own limit is below a 200-megapixel phone's photographs
@@ -113,12 +114,14 @@ def _low_bytes(picture: Any) -> Image.Image | None:
 
 def _range(parts: Iterator[np.ndarray], floats: bool) -> tuple[tuple[float, float], tuple[float, float]]:
     """The levels of black and white: by the values themselves, and by their type alone."""
-    low, high, whole = 0.0, 0.0, True
+    low, high, top, whole = 0.0, 0.0, 0.0, True
     for part in parts:
         values = part[np.isfinite(part)]
+        top = float(values.max(initial=top))
+        values = values[~np.isin(values, MARKERS)]
         low, high = float(values.min(initial=low)), float(values.max(initial=high))
         whole = whole and not (floats and (values % 1).any())
-    typed = (0.0, max(high, 65535 if not floats else 1 if high <= 1 else 255))
+    typed = (0.0, max(top, 65535 if not floats else 1 if top <= 1 else 255))
     if low < 0:
         return (low, high), typed
     if high == 0 or (floats and high <= 1):

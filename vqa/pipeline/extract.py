@@ -129,7 +129,7 @@ def _save_plan(
 def _save_questions(path: Path, changes: attach.Changes) -> None:
     for name, questions in changes.retired.items():
         kept = writer.retire_questions(path, name, questions)
-        say(f"The set {name} is no longer among the files. Its rows are kept in {kept}")
+        say(f"The set {name} has been deleted, renamed or replaced. Its old rows are kept in {kept}")
     for name, questions in changes.written.items():
         writer.save_questions(path, name, questions)
 

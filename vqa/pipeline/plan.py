@@ -9,10 +9,9 @@ import pyarrow.compute as pc
 import xxhash
 from msgspec.structs import replace
 
-from vqa.data.files import map_table
+from vqa.data.files import map_table, within
 from vqa.data.images import DONE, PENDING, REMOVED, SKIPPED, Image
 from vqa.data.layout import CHUNK_ROWS, IMAGES
-from vqa.data.linking import within
 from vqa.errors import VqaError, some
 lazy from vqa.pipeline import decode
 

@@ -1,10 +1,12 @@
 """What `--backbone` and `--weights` name: an architecture, and how its weights expect their pixels."""
 
 import re
-from argparse import Namespace
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 lazy import timm
 
@@ -19,6 +21,9 @@ IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # These spare the import of timm, which takes seconds. A test holds them against its registry.
 IMAGENET_TAGS = ("tv_in1k", "tv2_in1k", "a1_in1k")
 RESNETS_WITH_OTHER_TAGS = ("resnet34",)
+_HARMLESS = re.compile(
+    r".*(?:drop|img_size|num_classes|global_pool|init|momentum).*"
+)  # to the grid of a trained model
 
 
 @dataclass(frozen=True)
@@ -75,26 +80,28 @@ def _on_hub(weights: str) -> Published | None:
     return next((entry for entry in _registry().values() if entry.weights == weights), None)
 
 
-def _told_by(file: Path, architecture: str) -> Published | None:
-    """A file may say what it is: in timm's config beside it, in its path, or in a training checkpoint."""
-    config = read_json(beside) if (beside := file.with_name("config.json")).is_file() else None
-    if isinstance(config, dict) and bare(str(config.get("architecture"))) == bare(architecture):
-        saved = config.get("pretrained_cfg", {})
-        if "mean" in saved and "std" in saved:
-            known = _tags(architecture).get(saved.get("tag"))
-            kind = known.architecture if known else config["architecture"]
-            return Published(kind, None, tuple(saved["mean"]), tuple(saved["std"]))
+def _recorded(file: Path, architecture: str) -> dict[str, Any]:
+    """How a file says that it was trained: in timm's config beside it, or in a training checkpoint's `args`."""
+    said: dict[str, Any] = {}
+    with suppress(VqaError, OSError, TypeError, KeyError):  # the folder's config may be anyone's
+        config = read_json(file.with_name("config.json"))
+        if bare(config["architecture"]) == bare(architecture):
+            said = {"model_kwargs": config.get("model_args"), **config["pretrained_cfg"]}
     settings = checkpoint.read(file).get("args")
-    if isinstance(settings, Namespace) and str(getattr(settings, "model", "")).startswith(architecture):
-        usual = (
-            _tagged(architecture, tag)
-            if (tag := settings.model.partition(".")[2])
-            else _default(architecture)
+    if isinstance(settings, Mapping) and str(settings.get("model")).partition(".")[0] == architecture:
+        tag = settings["model"].partition(".")[2]
+        said = {key: settings.get(key) for key in ("mean", "std", "model_kwargs")} | {"tag": tag}
+    if changed := [key for key in said.get("model_kwargs") or {} if not _HARMLESS.fullmatch(key)]:
+        raise VqaError(
+            f"{file} is of a {architecture} with its own {some(changed)}, and vqa builds only timm's defaults. "
+            "Use other weights."
         )
-        mean, std = (getattr(settings, key, None) or getattr(usual, key) for key in ("mean", "std"))
-        return Published(architecture, None, (tuple(mean) * 3)[:3], (tuple(std) * 3)[:3])
-    spelt = re.findall(rf"{bare(architecture)}\.(\w+)", bare(str(file)))
-    return next((_tags(architecture)[tag] for tag in spelt if tag in _tags(architecture)), None)
+    return said
+
+
+def _as_recorded(usual: Published, said: dict[str, Any]) -> Published:
+    mean, std = ((tuple(said.get(key) or getattr(usual, key)) * 3)[:3] for key in ("mean", "std"))
+    return replace(usual, mean=mean, std=std)
 
 
 def _default(architecture: str) -> Published:
@@ -102,15 +109,15 @@ def _default(architecture: str) -> Published:
     return _tags(architecture).get(config.tag) or Published(architecture, None, config.mean, config.std)
 
 
-def _untagged(architecture: str, weights: str, normalised: bool) -> Published:
-    """For weights that timm does not list. They get what all of the architecture's tags agree on."""
+def _untagged(architecture: str, weights: str, said: dict[str, Any], normalised: bool) -> Published:
+    """For weights that timm does not list: as their file or path says, or else as all of timm's tags agree."""
     if architecture in RESNETS and (weights == RANDOM or architecture not in RESNETS_WITH_OTHER_TAGS):
-        usual = Published(architecture, None, *IMAGENET)
-        return (Path(weights).is_file() and _told_by(Path(weights), architecture)) or usual
-    if weights == RANDOM:
+        return Published(architecture, None, *IMAGENET)
+    for tag in [said.get("tag"), *re.findall(rf"{bare(architecture)}\.(\w+)", bare(weights))]:
+        if tag in _tags(architecture):
+            return _tags(architecture)[tag]
+    if weights == RANDOM or said:
         return _default(architecture)
-    if Path(weights).is_file() and (told := _told_by(Path(weights), architecture)):
-        return told
     readings: dict[object, str] = {}
     for tag, entry in _tags(architecture).items():
         pixels = None if normalised else (entry.mean, entry.std)
@@ -138,14 +145,15 @@ def named(backbone: str | None, weights: str | None, normalised: bool = False) -
     if architecture not in RESNETS and (":" in architecture or not timm.is_model(architecture)):
         hint = suggest(architecture, timm.list_models())
         raise VqaError(f"--backbone {architecture} is neither a ResNet nor a timm model.{hint}")
+    said = _recorded(Path(weights), architecture) if weights and Path(weights).is_file() else {}
     if tag or (weights is None and architecture in RESNETS):
         found = _tagged(architecture, tag or IMAGENET_TAGS[0])
     else:
         found = listed or (
-            _untagged(architecture, weights, normalised) if weights else _default(architecture)
+            _untagged(architecture, weights, said, normalised) if weights else _default(architecture)
         )
     if listed and (listed != found or bare(listed.architecture) != bare(architecture)):
         raise VqaError(f"--weights {weights} are not those of --backbone {backbone}. Leave one of them out.")
     if not (weights or found.weights):
         raise VqaError(f"timm publishes no weights for {architecture}. Give --weights a file, or `random`.")
-    return Published(found.architecture, weights or found.weights, found.mean, found.std)
+    return _as_recorded(replace(found, weights=weights or found.weights), said)

@@ -45,7 +45,8 @@ class Flags:
         one_of(self.precision or PRECISIONS[0], PRECISIONS, "--precision")
         given = {flag: value for flag, value in vars(self).items() if value is not None}
         colours = {flag: _colour(flag, given[flag]) for flag in ("mean", "std") if flag in given}
-        return {flag: given[flag] for flag in ("size", "grid", *STORAGE) if flag in given} | colours
+        sides = {flag: int(given[flag]) for flag in ("size", "grid") if flag in given}  # NumPy's are no JSON
+        return {flag: given[flag] for flag in STORAGE if flag in given} | sides | colours
 
     def published(self, backbone: str | None = None, weights: str | None = None) -> published.Published:
         normalised = self.mean is not None and self.std is not None

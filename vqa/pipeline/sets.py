@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import xxhash
 
 from vqa.data import layout, readers
 from vqa.data.files import is_path
+from vqa.data.metric import TEXT
 from vqa.data.origin import Origin, content
 from vqa.data.readers.source import Source
 from vqa.errors import VqaError
@@ -37,14 +39,14 @@ class Request:
     """What one command shows the store."""
 
     root: Path | None  # --images
-    files: list[Path]  # all that may hold questions, there and under --questions
-    found: list[Source]  # among the pictures
+    beside: list[Path]  # the files there that may hold questions
+    files: list[Path]  # those, and such files under --questions
     given: list[Source]  # at --questions
     name: str | None
 
     @staticmethod
     def of(root: Path | None, beside: list[Path], questions: Any, name: str | None) -> Request:
-        given, files = [], beside
+        given, there = [], []
         if questions is not None and not is_path(questions):
             given = [readers.table.of_frame(questions)]
         elif questions is not None:
@@ -53,21 +55,25 @@ class Request:
             path = Path(questions).parent.resolve() / Path(questions).name
             there = scan(path.resolve())[1] if path.is_dir() else []
             given = readers.recognise(there) if path.is_dir() else readers.recognise_file(path)
-            files = list(dict.fromkeys(beside + there))
-            if not given or (
-                path.suffix.lower() == ".json" and given[0].files == [path] and given[0].metric != "vqa"
-            ):
-                reasons = "".join(
-                    f"\n  {f}: {why}" for f, why in readers.unread.explain(there or [path]).items()
+            if given and given[0].metric == TEXT.name and not there:
+                given = (
+                    []
+                    if path.suffix.lower() == ".json"
+                    else list(readers.table.sources([path]))
+                    if name
+                    else given
                 )
-                raise VqaError(f"{questions} holds no question set that vqa knows.{reasons}")
+            if not given:
+                reasons = (
+                    f"\n  {file}: {why}" for file, why in readers.unread.explain(there or [path]).items()
+                )
+                raise VqaError(f"{questions} holds no question set that vqa knows.{''.join(reasons)}")
         if name is not None:
             if len(given) != 1:
                 raise VqaError(f"--name needs --questions to give exactly one set, not {len(given)}.")
             if not re.fullmatch(r"\w[\w .-]{0,99}", name):
                 raise VqaError(f"--name cannot be {name!r}. Use letters, digits, dots and dashes.")
-        found = [s for s in readers.recognise(beside) if not any({*s.files} <= {*g.files} for g in given)]
-        return Request(root, files, found, given, name)
+        return Request(root, beside, list(dict.fromkeys(beside + there)), given, name)
 
 
 @dataclass(frozen=True)
@@ -79,14 +85,36 @@ class Naming:
     @cached_property
     def sources(self) -> list[Source]:
         """Those of the request, and those that earlier commands found elsewhere."""
-        sources, shown = self.request.given + self.request.found, {*self.request.files}
+        given, shown = self.request.given, {*self.request.files}
+        # A table that has a name of its own joins no other.
+        apart = {
+            o.files[0]
+            for o in self.stored.values()
+            if o.named and len(o.files) == 1 and o.files[0].suffix != ".json"
+        }
+        alone = [s for file in sorted(apart) if file.is_file() for s in readers.recognise([file], [file])]
+        apart |= {
+            file
+            for source in given
+            if self.request.name and source.metric == TEXT.name
+            for file in source.files
+        }
+        found = alone + readers.recognise([file for file in self.request.beside if file not in apart])
+        sources = given + [
+            s
+            for s in found
+            if not any(s.files == g.files or (s not in alone and {*s.files} < {*g.files}) for g in given)
+        ]
         remembered: dict[Path, list[Path]] = {}
         for origin in self.stored.values():
-            if not self._copy_of(origin, sources):
-                files = [
-                    file for file in origin.files if file.is_file() and (origin.asked or file not in shown)
-                ]
-                remembered.setdefault(origin.files[0].parent if files else Path(), []).extend(files)
+            files = [
+                f for f in origin.files if f.is_file() and f not in apart and (origin.asked or f not in shown)
+            ]
+            if files and not self._copy_of(origin, sources):
+                # What --questions brought, it would bring with the companions that it has now.
+                kin = readers.recognise_file(files[0]) if origin.asked else []
+                files += [file for source in kin for file in source.files if file not in apart]
+                remembered.setdefault(files[0].parent, []).extend(files)
         for files in remembered.values():
             if any(all(file not in source.files for source in sources) for file in files):
                 touched = [source for source in sources if _overlap(source, files)]
@@ -109,6 +137,7 @@ class Naming:
 
     def _successor(self, origin: Origin) -> Source | None:
         sharing = [source for source in self.sources if _overlap(source, origin.files)]
+        sharing.sort(key=lambda source: source.files != origin.files)
         same = [source for source in sharing if source.name == origin.usual_name]
         fitting = same or (sharing if origin.named else [])
         return max(fitting, key=lambda s: _overlap(s, origin.files), default=None) or self._copy_of(
@@ -143,7 +172,9 @@ class Naming:
             if self.is_given(source) and name.casefold() in others and not a_frame_again:
                 raise self._taken(others[name.casefold()], source)
             if not self.is_given(source) or (name != wanted and repeated[name.casefold()] > 1):
-                name = _free_name(source, {*others, *(n for n, times in repeated.items() if times > 1)})
+                name = _free_name(
+                    source, {*others, *(n for n, times in repeated.items() if times > 1)}, self.sources
+                )
             sets[name] = source
         return sets
 
@@ -156,13 +187,21 @@ class Naming:
         )
 
 
-def _free_name(source: Source, taken: set[str]) -> str:
-    """Its usual name, with as many of its folders in front as make it stand alone."""
-    file, name = source.files[0], source.name
-    for prefix in [*(folder.name for folder in file.parents), *map(str, range(len(taken) + 1))]:
-        if name.casefold() not in taken:
-            break
-        name = f"{prefix}-{name}"
+def _free_name(source: Source, taken: set[str], sources: list[Source]) -> str:
+    """Its usual name, after the nearest folder, or else the file type, that its namesakes do not have."""
+    file = source.files[0]
+    common = {
+        part
+        for s in sources
+        if s is not source and s.files and s.name == source.name
+        for part in s.files[0].parts
+    }
+    prefixes = [
+        *(folder.name for folder in file.parents if folder.name and folder.name not in common),
+        file.suffix[1:],
+    ]
+    names = chain([source.name], (f"{prefix}-{source.name}" for prefix in chain(prefixes, count(2))))
+    name = next(name for name in names if name.casefold() not in taken)
     if name != source.name:
         say(f"Another set is called {source.name} too, so {file} goes by {name}.")
     return name

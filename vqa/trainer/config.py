@@ -134,6 +134,7 @@ def _checked(settings: Mapping[str, Any], where: str, folder: Path) -> dict[str,
         key = typed.strip().lower().replace("-", "_")
         if key not in _TYPES:
             raise VqaError(f"{where}: there is no setting {typed!r}.{suggest(key, _TYPES)} See: vqa config")
+        value = value.item() if hasattr(value, "item") else value  # a NumPy number
         given = _interpret(_TYPES[key], str(value)) if isinstance(value, str | Path) else value
         if isinstance(given, str) and given.startswith("."):
             given = given if key in _FILES else f"0{given}"

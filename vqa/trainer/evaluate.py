@@ -29,6 +29,7 @@ from vqa.trainer.scoring import Marker, answer_all, first
 from vqa.trainer.team import Team
 
 Runs = AnyPath | Sequence[AnyPath]
+SIGNATURE = "\n\t\n"  # white space, which JSON allows, tells our results files from those of others
 
 
 def open_runs(runs: Runs) -> list[Run]:
@@ -68,6 +69,8 @@ class Examination:
     def _trained_on(self, run: Run, store: Store) -> pa.Table | None:
         """A run of format 1 has only a fingerprint. That vouches for its rows while they are unchanged."""
         if run.description.format_version > 1:
+            if not (run.path / TRAINED_ON).is_file():
+                raise VqaError(f"{run.path / TRAINED_ON} is missing. Restore it from a copy, or train again.")
             return map_table(run.path / TRAINED_ON)
         for place in dict.fromkeys([store.path, run.last_store or store.path]):
             with suppress(VqaError), silence():
@@ -96,7 +99,7 @@ class Examination:
             if (trained := self._trained_on(run, own_store)) is None:
                 continue
             shared = exposure.overlap(store, trained, scored)
-            if shared.rows:
+            if shared.rows or table["group"].null_count < len(table):
                 given = splits.beside(store, self.dataset, split, run.config, self._held_out(run))
                 shared = exposure.overlap(store, trained, scored, exposure.describe(store, given))
             if shared.leaked:
@@ -188,7 +191,7 @@ def evaluate(
 
 def _is_ours(path: Path) -> bool:
     with suppress(VqaError):
-        return bool(results := read_results(path)) and msgspec.json.encode(results) == path.read_bytes()
+        return path.read_bytes().endswith(SIGNATURE.encode()) and bool(read_results(path))
     return False
 
 
@@ -227,7 +230,7 @@ def submit(
     ids = table["question_id"].to_pylist()
     results = list(map(Result, ids, map(first, examination.answer(table)), strict=True))
     require_valid(results, dict(zip(ids, table["choices"].to_pylist(), strict=True)), path)
-    write_text(path, msgspec.json.encode(results).decode())
+    write_text(path, msgspec.json.encode(results).decode() + SIGNATURE)
     return {
         "out": str(path.absolute()),
         "dataset": examination.dataset,

@@ -19,7 +19,7 @@ def _question_keys(table: pa.Table) -> np.ndarray:
     """Runs store these, so they must never change."""
     texts = table["question"].combine_chunks().dictionary_encode()
     bare = (
-        "".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip("?.")
+        "".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip("?.!")
         for text in texts.dictionary.to_pylist()
     )
     return np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in bare], np.uint64)[
@@ -84,9 +84,10 @@ def overlap(store: Store, trained: pa.Table, scored: pa.Table, given: pa.Table |
     known = among(rows, 0)
     leaked = known & ~among(rows, 2) if given is not None else np.zeros_like(known)
     exact = among(keys + whole["digest"].to_numpy()[picture_of], 0)
-    groups = pc.is_in(
-        pc.list_flatten(scored["groups"]), pc.unique(pc.list_flatten(trained["groups"])).drop_null()
-    )
+    # A picture that was trained on counts under today's groups too, which may have been added since.
+    seen = (part != 1) & np.isin(label[picture_of], label[: len(trained)])
+    taken = pc.unique(pc.list_flatten(whole["groups"]).filter(seen)).drop_null()
+    groups = pc.is_in(pc.list_flatten(scored["groups"]), taken)
     return Overlap(
         int(known.sum()),
         int(among(label[picture_of], 0).sum()),

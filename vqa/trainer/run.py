@@ -77,7 +77,9 @@ def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
             note = json.loads((file.metadata() or {}).get("note", "null"))
             return {key: file.get_tensor(key) for key in file.keys()}, note  # noqa: SIM118
     except FileNotFoundError:
-        raise VqaError(f"{path} is missing. If training stopped early, finish it with --resume.") from None
+        raise VqaError(
+            f"{path} is missing. Restore it or, if training stopped early, finish that with --resume."
+        ) from None
     except SafetensorError as error:
         raise VqaError(f"{path} is damaged ({error}). Restore it from a copy, or train again.") from error
 

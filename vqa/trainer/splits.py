@@ -10,9 +10,9 @@ import xxhash
 
 from vqa.data import twins
 from vqa.data.images import DONE
-from vqa.data.linking import coco_id
 from vqa.data.metric import Metric
 from vqa.data.origin import origin_of
+from vqa.data.picture_names import coco_id
 from vqa.data.questions import SPLITS, metric_of
 from vqa.data.store import Store
 from vqa.errors import VqaError, one_of

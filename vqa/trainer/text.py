@@ -101,11 +101,12 @@ def soft_targets(references: pa.ChunkedArray, answers: list[str], metric: Metric
     # Answers outside the vocabulary get the ids after it.
     known = np.array([ids.setdefault(metric.key(text), len(ids)) for text in flat.dictionary.to_pylist()])
     answer, question = known[flat.indices.to_numpy()], pc.list_parent_indices(lists).to_numpy()
+    spellings = np.bincount(np.unique(question * len(known) + flat.indices.to_numpy()) // len(known))
     pairs, matches = np.unique(question * len(ids) + answer, return_counts=True)
     question, answer = np.divmod(pairs, len(ids))
     given = pc.list_value_length(lists).to_numpy()[question]
     earned = np.fromiter(map(credit, matches.tolist(), given.tolist(), strict=True), np.float64, len(pairs))
-    earned = np.where(metric.voted(given, np.bincount(question)[question]), earned, 1)
+    earned = np.where(metric.voted(given, spellings[question]), earned, 1)
     question, answer, scores = (values[answer < len(answers)] for values in (question, answer, earned))
     weights = scores / np.bincount(question, scores)[question]
     starts = np.searchsorted(question, np.arange(len(lists) + 1))

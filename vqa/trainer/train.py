@@ -3,6 +3,7 @@
 import os
 import threading
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from vqa.data.files import AnyPath, write_table
 from vqa.data.images import PENDING
+from vqa.data.metric import OFFICIAL, SPELLING, TEXT
 from vqa.data.store import Store
 from vqa.errors import VqaError, explained, optional
 from vqa.progress import say, warn
@@ -82,6 +84,11 @@ def train(
         if old:
             _require_same(old, run)
             old.require_same_pictures(store, chosen.train)
+            if old.metric is SPELLING and chosen.metric is TEXT:  # so that its epochs can be compared
+                warn(
+                    f"{old.path} goes on validating by the metric that it began with. `vqa eval` has today's."
+                )
+                chosen = replace(chosen, val=chosen.val.replace_schema_metadata({"metric": OFFICIAL.name}))
             if _is_over(old, run):
                 return _summary(old, store, dataset, chosen)
 

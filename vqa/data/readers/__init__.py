@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from vqa.data.questions import split_called
 from vqa.data.readers import cocoqa, daquar, easy_vqa, official, rows, table, unread, visual_genome
-from vqa.data.readers.source import Source, by_set
+from vqa.data.readers.source import Source
+from vqa.data.split_names import splits_in
 
 SUFFIXES = {".json", ".txt", *rows.SUFFIXES, *unread.SUFFIXES}
 _PUBLISHED = (official, cocoqa, daquar, visual_genome, easy_vqa)
@@ -22,7 +22,7 @@ def recognise(files: Sequence[Path], named: Sequence[Path] = ()) -> list[Source]
 def recognise_file(path: Path) -> list[Source]:
     """The set that `path` belongs to, with its companion files."""
     nearby = list(path.parent.iterdir())
-    if split_called(path.parent.name) or path.parent.name.lower() in ("questions", "annotations"):
+    if splits_in(path.parent.name) or path.parent.name.lower() in ("questions", "annotations"):
         nearby = list(path.parent.parent.glob("*/*"))  # the others lie next door
     nearby = sorted(
         file for file in nearby if file == path or (file.suffix.lower() in SUFFIXES and file.is_file())
@@ -33,5 +33,4 @@ def recognise_file(path: Path) -> list[Source]:
     tables = [
         file for file in nearby if file == path or (file.suffix == path.suffix and table.is_table(file))
     ]
-    companions = next(files for _, files in by_set(tables, only=path))
-    return list(table.sources(list(companions)))
+    return [source for source in table.sources(tables) if path in source.files]

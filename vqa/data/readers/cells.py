@@ -3,7 +3,7 @@
 import ast
 import html
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from typing import Any
 
@@ -23,9 +23,13 @@ def text(value: Any, column: str, where: str) -> str:
         return value
     if value is Twice:
         raise VqaError(f"{where}: there are two columns called {column}. Rename or remove one.")
-    if isinstance(value, list | tuple | dict | bytes | np.ndarray) or hasattr(value, "getpixel"):
+    if isinstance(
+        value, float | np.floating
+    ):  # NaN is how pandas leaves a gap, which makes floats of integers
+        return "" if value != value else str(value).removesuffix(".0")
+    if hasattr(value, "__len__") or hasattr(value, "getpixel"):
         raise VqaError(f"{where}: {column} must be one piece of text, not a {type(value).__name__}.")
-    return "" if value is None or value != value else as_text(value)  # NaN is how pandas leaves a gap
+    return "" if value is None or str(value) in ("<NA>", "NaT") else as_text(value)
 
 
 def label(value: Any, column: str, where: str) -> str:
@@ -39,11 +43,12 @@ def _written_list(cell: str) -> Any:
     if cell.startswith("["):
         with suppress(ValueError, RecursionError):
             return parse_json(cell)
-    if _QUOTED.fullmatch(cell):
+    cell = re.sub(r"""np\.\w+\(('[^']*'|"[^"]*"|[-\d.]+)\)""", r"\1", cell.removeprefix("c"))  # NumPy's, R's
+    if _QUOTED.fullmatch(cell) or _NUMBERS.fullmatch(cell):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             # NumPy prints ['a' 'b'], which Python would read as one string.
             value = ast.literal_eval(re.sub(r"""(['"}])\s+(['"{])""", r"\1, \2", cell))
-            return sorted(value, key=str) if isinstance(value, set) else value
+            return value
     return None
 
 
@@ -66,7 +71,7 @@ def marks_lists(cells: Iterable[Any]) -> bool:
 def several(value: Any, column: str, where: str, plural: bool = True, marked: bool = False) -> list[str]:
     """A real list, a written one, or text divided by bars. A `plural` column's name promises several."""
     if isinstance(value, str):
-        cell, value = value, _written_list(value) if value[:1] in "[({" else None
+        cell, value = value, _written_list(value) if value.startswith(("[", "(", "{", "c(")) else None
         numbers = value and _NUMBERS.fullmatch(cell)
         if (
             value is None
@@ -82,11 +87,21 @@ def several(value: Any, column: str, where: str, plural: bool = True, marked: bo
             and not (marked or TEXT.voted(len(value), len(set(value))))
         ):
             raise _one_or_several(where, column, cell, value)
+        if value is None and re.fullmatch(r"\[[^\[\]]+,[^\[\]]+\]", cell):
+            raise _one_or_several(where, column, cell, re.split(r"\s*,\s*", cell[1:-1]))
         if value is None:
             value = _bars(cell)
             if plural and not marked and len(parts := re.split(r"\s*[,;]\s*", html.unescape(cell))) > 1:
                 raise _one_or_several(where, column, cell, parts)
-    items = value if isinstance(value, list | tuple | np.ndarray) else [value]
+    value = value.tolist() if getattr(value, "ndim", 0) else value
+    value = (
+        sorted(value, key=str) if isinstance(value, Set) else [value] if isinstance(value, dict) else value
+    )
+    items = (
+        [value]
+        if isinstance(value, bytes) or not isinstance(value, Iterable) or hasattr(value, "ndim")
+        else value
+    )
     texts = (text(i.get("answer", i) if isinstance(i, dict) else i, column, where).strip() for i in items)
     return [item for item in texts if item]
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import msgspec
 
-from vqa.data.questions import Question, as_text, split_called
+from vqa.data.questions import Question, as_text
 from vqa.data.readers.source import Source, by_key, by_set, decode, head
+from vqa.data.split_names import split_called
 from vqa.errors import VqaError, some
 
 SUBSETS = {"train2014": "train", "val2014": "val", "test2015": "test", "test-dev2015": "test-dev"}
@@ -74,6 +75,8 @@ def _annotations(questions: Path, files: Sequence[Path]) -> Path | None:
 
 def _in_the_format(path: Path) -> bool:
     start = head(path)
+    if re.search(r'"answers?"\s*:', start):
+        return False  # its answers are its own, not in a file of annotations
     return all(
         re.search(rf'"{key}"\s*:', start) for key in ("questions", "question_id", "image_id", "question")
     )
@@ -129,7 +132,7 @@ def _coco_prefix(questions: Path) -> str | None:
     """What comes before the id in its pictures' names, if a file says that they are COCO's."""
     said = f"{questions.name} {_header(questions, 'data_type')} {_header(questions, 'data_subtype')}".lower()
     subset = next((subset for subset in SUBSETS if subset in said), None)
-    if "coco" not in said and (subset is None or "abstract" in said):
+    if not re.search("(?<![a-z])(?:ms)?coco(?![a-z])", said) and (subset is None or "abstract" in said):
         return None
     return f"COCO_{subset.replace('-dev', '')}_" if subset else ""
 

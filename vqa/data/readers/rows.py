@@ -19,6 +19,7 @@ from vqa.errors import VqaError
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
 _MOST_TITLE_LINES = 50
+_NESTED = re.compile(r'\[\s*\{"[^\]]*\]')
 _PICTURE = re.compile(rf"(?:{'|'.join(map(re.escape, IMAGE_SUFFIXES))})\W*$", re.IGNORECASE)
 
 Rows = list[tuple[str, dict[str, Any]]]  # under one header: where each row is, and its cells by column
@@ -42,8 +43,26 @@ def headers(path: Path) -> Iterator[set[str]]:
         yield set(map(column, _parquet(path).schema_arrow.names))
         return
     for line in head(path).splitlines()[:_MOST_TITLE_LINES]:
-        keys = re.findall(r'"([^"]*)"\s*:', line) if line.lstrip().startswith("{") else []
+        keys = (
+            re.findall(r'"([^"]*)"\s*:', _NESTED.sub("", line.strip()[1:]))
+            if line.lstrip().startswith("{")
+            else []
+        )
         yield set(map(column, keys or re.split(r"[,;\t|]", line))) - {""}
+
+
+def obstacle(path: Path) -> str | None:
+    """Why a file with the right columns holds no rows to read."""
+    if path.suffix.lower() == ".parquet":
+        fields = _parquet(path).schema_arrow
+        inside = any("binary" in str(field.type) for field in fields if column(field.name) == "image")
+        return (
+            "Its pictures are inside it. Save them as files, and put their paths under image."
+            if inside
+            else None
+        )
+    lines = [line for line in head(path).splitlines() if re.search(r"\w", line)]
+    return "It has a header and no rows." if len(lines) == 1 and "{" not in lines[0] else None
 
 
 def _cells(names: Iterable[str], values: Iterable[Any]) -> dict[str, Any]:
@@ -109,8 +128,10 @@ def _delimited(path: Path) -> list[Rows]:
         for line in further:
             swallowed = _cells(names, line.split(separator))
             image = swallowed.get("image", "")
-            if "question" in swallowed and (
-                _PICTURE.search(image) or _shape(image) == _shape(cells["image"])
+            asks = swallowed.get("question", "").endswith("?")
+            if asks or (
+                "question" in swallowed
+                and (_PICTURE.search(image) or _shape(image) == _shape(cells["image"]))
             ):
                 raise VqaError(f"{where}: a quote opens here and takes in the row of {image}. {_QUOTES}")
         parts[-1].append((where, cells))
@@ -151,13 +172,14 @@ def _numbered(names: Iterable[object], rows: Iterable[Iterable[Any]], at: object
 
 
 def _arrow(table: pa.Table, at: object) -> list[Rows]:
-    return _numbered(table.column_names, zip(*(c.to_pylist() for c in table.columns), strict=True), at)
+    columns = (c.to_numpy() if pa.types.is_floating(c.type) else c.to_pylist() for c in table.columns)
+    return _numbered(table.column_names, zip(*columns, strict=True), at)
 
 
 def _parquet_rows(path: Path) -> list[Rows]:
     file = _parquet(path)
-    if any("binary" in str(field.type) for field in file.schema_arrow if column(field.name) == "image"):
-        raise VqaError(f"{path} holds its pictures. Save them as files, and put their paths under image.")
+    if reason := obstacle(path):
+        raise VqaError(f"{path} cannot be read. {reason}")
     light = [f.name for f in file.schema_arrow if not re.search(r"binary|list<.*(float|double)", str(f.type))]
     return _arrow(file.read(light), path)
 
@@ -165,9 +187,16 @@ def _parquet_rows(path: Path) -> list[Rows]:
 def of_frame(frame: Any) -> list[Rows]:
     """A pandas DataFrame, or anything that Arrow takes as a table."""
     if hasattr(frame, "itertuples"):  # its columns may mix types, which Arrow's may not
-        frame = frame.reset_index() if any(frame.index.names) else frame
-        plain = frame.astype(object).where(frame.notna(), None)
-        return _numbered(frame.columns, plain.itertuples(index=False, name=None), "The DataFrame")
+        levels = [frame.index.get_level_values(level) for level in range(frame.index.nlevels)]
+        # An index may hold a column, such as the splits that `concat` was given as keys.
+        index = {
+            level.name or f"index {n}": level for n, level in enumerate(levels) if level.name not in frame
+        }
+        columns = [*index.items(), *frame.items()]
+        values = (
+            [None if gap else v for v, gap in zip(c.to_numpy(), c.isna(), strict=True)] for _, c in columns
+        )
+        return _numbered((name for name, _ in columns), zip(*values, strict=True), "The DataFrame")
     try:
         return _arrow(pa.table(frame), "The DataFrame")
     except (TypeError, ValueError, AttributeError, pa.ArrowException) as error:

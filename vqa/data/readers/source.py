@@ -1,6 +1,7 @@
 """A question set that has been recognised but not yet read."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,11 @@ import msgspec
 import pyarrow as pa
 
 from vqa.data.files import read_text
-from vqa.data.questions import Question, split_called, to_table
+from vqa.data.questions import Question, to_table
+from vqa.data.split_names import splits_in, taken_apart
 from vqa.errors import VqaError
 
 HEAD_BYTES = 1 << 16
-_WORD = re.compile(r"(?i:test[-_ ]?dev)|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,10 @@ class Source:
 
 
 def head(path: Path, tail: bool = False) -> str:
-    """A file's start, or its end, for a quick look at what it is. Only its ASCII is kept."""
+    """A file's start, or its end, for a quick look at what it is."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - HEAD_BYTES) if tail else 0)
-        return file.read(HEAD_BYTES).replace(b"\0", b"").decode("ascii", "ignore")
+        return file.read(HEAD_BYTES).replace(b"\0", b"").decode("utf-8-sig", "ignore")
 
 
 def by_key[Key: Hashable](files: Iterable[Path], key: Callable[[Path], Key | None]) -> dict[Key, Path]:
@@ -47,45 +48,41 @@ def by_key[Key: Hashable](files: Iterable[Path], key: Callable[[Path], Key | Non
     return found
 
 
-def splits_in(name: str) -> set[str]:
-    return {split for word in _WORD.findall(name) if (split := split_called(word))}
-
-
 def _place(file: Path) -> tuple[str | None, tuple[str, ...]]:
     """The split that a file's name or folder gives it, and its path without those words."""
-    stem = _WORD.sub(lambda word: "\0" if split_called(word[0]) else word[0], file.stem)
-    rest = re.sub(r"[\W_]*\0(?:\d{4})?[\W_]*", "_", stem).strip("_")
-    folders, splits = list(file.parent.parts), splits_in(file.stem)
+    folders, (splits, rest) = list(file.parent.parts), taken_apart(file.stem)
     for level, folder in enumerate(file.parents[:2], 1):
         # A folder may be called test for any reason. It is a split if another one lies beside it.
-        if (split := split_called(folder.name)) and any(
-            split_called(other.name) not in (None, split) and other.is_dir()
+        own, kind = taken_apart(folder.name)
+        beside = (
+            taken_apart(other.name)
             for other in folder.parent.iterdir()
-        ):
-            del folders[-level]
-            splits = splits or {split}
+            if splits_in(other.name) and other.is_dir()
+        )
+        if len(own) == 1 and any(theirs != own and other == kind for theirs, other in beside):
+            folders[-level] = kind
+            splits = splits or own
             break
-    return (splits.pop() if len(splits) == 1 else None), (*folders, rest)
+    return (min(splits) if len(splits) == 1 else None), (*filter(None, folders), rest)
 
 
-def by_set(files: Iterable[Path], only: Path | None = None) -> Iterator[tuple[str, dict[Path, str | None]]]:
-    """Files whose paths differ only in naming a split make one set. Yields its name, and each file's split.
-
-    With `only`, just the set of that file.
-    """
-    sets: dict[tuple[str, ...] | Path, dict[Path, str | None]] = {}
-    names = {}
-    for file in files:
-        split, place = _place(file)
-        key = (*place[:-1], place[-1].casefold()) if split else file
-        sets.setdefault(key, {})[file] = split
-        names[key] = place[-1] or place[-2].strip("/") or "questions"
-    for key, members in sets.items():
-        if only and only not in members:
-            continue
-        kept = by_key(members, lambda file, members=members: members[file] or "")  # type: ignore[misc]
-        ordered = sorted(kept.values(), key=lambda file: members[file] != "train")
-        yield names[key] if len(kept) > 1 else ordered[0].stem, {file: members[file] for file in ordered}
+def by_set(files: Iterable[Path]) -> Iterator[tuple[str, dict[Path, str | None]]]:
+    """Files whose paths differ only in naming a split make one set. Yields its name, and each file's split."""
+    places = {file: _place(file) for file in files}
+    keys: dict[Path, object] = {file: tuple(map(str.casefold, place)) for file, (_, place) in places.items()}
+    # A set has one file for a split. Of two, each goes with the files of its kind, or else alone.
+    taken = Counter((keys[file], split) for file, (split, _) in places.items())
+    crowded = {key for (key, split), count in taken.items() if split and count > 1}
+    keys = {file: (key, file.suffix) if key in crowded else key for file, key in keys.items()}
+    taken = Counter((keys[file], split) for file, (split, _) in places.items())
+    sets: dict[object, dict[Path, str | None]] = {}
+    for file, (split, _) in sorted(places.items(), key=lambda item: item[1][0] != "train"):
+        sets.setdefault(keys[file] if split and taken[keys[file], split] == 1 else file, {})[file] = split
+    for members in sets.values():
+        first = next(iter(members))
+        *folders, rest = places[first][1]
+        name = rest if re.search(r"[^\W\d]", rest) else folders[-1].strip("/") + rest
+        yield name or "questions" if len(members) > 1 else first.stem, members
 
 
 def decode(path: Path, shape: Any, what: str) -> Any:

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from vqa.data.metric import TEXT
-from vqa.data.questions import SPLITS, Question, require_question, split_called
+from vqa.data.questions import SPLITS, Question, require_question
 from vqa.data.readers import cells, rows
 from vqa.data.readers.rows import Rows
-from vqa.data.readers.source import Source, by_set, splits_in
+from vqa.data.readers.source import Source, by_set
+from vqa.data.split_names import split_called, splits_in
 from vqa.errors import VqaError, some
 from vqa.progress import warn
 
@@ -25,7 +26,9 @@ _ANSWER_NAME = re.compile(
     r"|(?:gold|gt|ground_?truth|reference|true|correct|right|direct|multiple_choice)_(?:answer|label)s?"
 )
 _NUMBERED_ANSWER = re.compile(r"answers?_?\d+")
-_SPLIT_NAME = re.compile(r"(?:data_?(?:set_?)?)?(?:splits?|subset|set|partition|phase)(?:_name|_type)?")
+_SPLIT_NAME = re.compile(r"(?:data_?(?:set_?)?)?(?:splits?|subset|set|partition|phase)(?:_name|_type|_id)?")
+_LIKE_A_SPLIT = re.compile(r"tr|te|va|(?:hold|held)[\s_-]?out", re.IGNORECASE)
+_NOT_READ = re.compile(r"(?:options?|choices?|answers?)_?[a-e\d]?|[a-d]")
 
 
 def _column_names(path: Path) -> set[str] | None:
@@ -45,7 +48,8 @@ def sources(files: Sequence[Path]) -> Iterator[Source]:
 
 def is_table(path: Path) -> bool:
     """From a quick look at the header, so that other tables in an image folder are left alone."""
-    return path.suffix.lower() in rows.SUFFIXES and _column_names(path) not in (None, set(PREDICTIONS))
+    known = path.suffix.lower() in rows.SUFFIXES and _column_names(path) not in (None, set(PREDICTIONS))
+    return known and not rows.obstacle(path)
 
 
 def of_frame(frame: Any) -> Source:
@@ -65,43 +69,56 @@ def _values(part: Rows, column: str) -> set[str]:
     return {cells.label(value, column, "") for value in set(values)} - {""} if plain else set()
 
 
-def _split_column(part: Rows, columns: list[str]) -> str | None:
-    """`split`; or else the column that names splits, whatever it is called."""
+def _may_be_splits(column: str, values: set[str]) -> bool:
+    """Whether a column with so few values looks as if it divides the rows into splits."""
+    called = _SPLIT_NAME.fullmatch(column) or len(splits_in(column)) > 1
+    like = [value for value in values if splits_in(value) or _LIKE_A_SPLIT.fullmatch(value)]
+    flags = splits_in(column) and {value.lower() for value in values} <= {
+        "0",
+        "1",
+        "true",
+        "false",
+        "yes",
+        "no",
+    }
+    numbers = called and all(map(str.isdigit, values))
+    return 1 < len(values) <= len(SPLITS) and bool(flags or numbers or len(like) > (0 if called else 1))
+
+
+def _split_column(part: Rows, columns: list[str], source: str, named: str | None) -> str | None:
+    """`split`; or else the column that names splits, whatever it is called. `named` is the file's split."""
     if "split" in columns:
         return "split"
-    where, found = part[0][0].rpartition(",")[0], []
-    for column in (c for c in columns if c not in _KNOWN and not _ANSWER_NAME.fullmatch(c)):
+    found = []
+    for column in (c for c in columns if c not in _KNOWN - {"group"} and not _ANSWER_NAME.fullmatch(c)):
         values, called = _values(part, column), _SPLIT_NAME.fullmatch(column)
-        named = [value for value in values if split_called(value)]
-        if named and (called or len(named) == len(values)):
+        splits = [value for value in values if split_called(value)]
+        if splits and (called or (len(splits) == len(values) and (len(values) > 1 or not named))):
             found.append(column)
-        elif len(values) > 1 and (
-            (
-                called
-                and any(value.isdigit() or re.search("tra?i?n|te?st|val", value.lower()) for value in values)
-            )
-            or (splits_in(column) and {v.lower() for v in values} <= {"0", "1", "true", "false", "yes", "no"})
-        ):
+        elif _may_be_splits(column, values):
             raise VqaError(
-                f"{where}: the column {column} ({some(sorted(values), 3)}) may give the splits or something else. "
-                f"Add a column split with {', '.join(SPLITS[:3])}, or rename this one."
+                f"{source}: the column {column} ({some(sorted(values), 3)}) may give the splits or something else. "
+                f"Add a column split with {', '.join(SPLITS[:3])}, or remove this one."
             )
     if len({tuple(split_called(str(row.get(column))) for _, row in part) for column in found}) > 1:
         raise VqaError(
-            f"{where}: the columns {' and '.join(found)} give different splits. Call one of them split."
+            f"{source}: the columns {' and '.join(found)} give different splits. Call one of them split."
         )
     return found[0] if found else None
 
 
-def _answer_columns(part: Rows, columns: list[str]) -> list[str]:
+def _answer_columns(columns: list[str], source: str) -> list[str]:
     """`answers` and `answer`; or else the column that goes by another word for it, or the numbered ones."""
-    if usual := sorted({*columns} & {"answers", "answer"}, reverse=True):
-        return usual
+    if second := [column for column in columns if re.fullmatch(r"question_?\d+", column)]:
+        raise VqaError(f"{source}: {second[0]} is a further question in the row. Give each a row of its own.")
     others, numbered = (list(filter(name.fullmatch, columns)) for name in (_ANSWER_NAME, _NUMBERED_ANSWER))
+    if usual := sorted({*columns} & {"answers", "answer"}, reverse=True):
+        return usual + (
+            numbered if numbered and numbered[0].endswith("2") else []
+        )  # from 1, they are choices
     if len(others) + bool(numbered) > 1:
         raise VqaError(
-            f"{part[0][0].rpartition(',')[0]}: the answers could be under {' or '.join(others + numbered[:1])}. "
-            "Call one of them answer."
+            f"{source}: the answers could be under {' or '.join(others + numbered[:1])}. Call one of them answer."
         )
     return others or numbered
 
@@ -132,13 +149,21 @@ def _questions(
     columns, source = list(dict.fromkeys(c for _, row in part for c in row)), part[0][0].rpartition(",")[0]
     if absent := [column for column in ("image", "question") if column not in columns]:
         raise VqaError(f"{source} has no column {absent[0]}, only {some(columns, 9)}. Add or rename one.")
-    split_column = None if to_answer else _split_column(part, columns)
-    answer_columns = [] if to_answer else _answer_columns(part, columns)
+    split_column = None if to_answer else _split_column(part, columns, source, named)
+    answer_columns = [] if to_answer else _answer_columns(columns, source)
     if unsure and not split_column:
         raise VqaError(f"The name of {source} has two splits in it. Add a column split, or rename the file.")
-    unused = [column for column in columns if column and column not in {*_KNOWN, split_column, "id"}]
+    unused = [
+        column
+        for column in columns
+        if column
+        and not column.startswith("index_")
+        and column not in {*_KNOWN, *answer_columns, split_column, "id"}
+    ]
     if unused and not (answer_columns or to_answer):
         warn(f"{source} has no column answer, and cannot be trained on. Not read: {some(unused)}.")
+    elif (choices := list(filter(_NOT_READ.fullmatch, unused))) and "choices" not in columns:
+        warn(f"{source}: not read: {some(choices)}. If those are choices, put them under choices, as a|b.")
     marked = {c: cells.marks_lists(row.get(c) for _, row in part) for c in [*answer_columns, "choices"]}
     filled = [column for column in ("image", split_column, "question_id") if column in columns and column]
     labels = [c for c in {*filled, "answer_type", "question_type", "group"} if c in columns]
@@ -174,7 +199,7 @@ def _questions(
                 cells.several(row.get("choices"), "choices", where, True, marked["choices"]) or None,
                 text.get("answer_type") or None,
                 text.get("question_type") or None,
-                group=text.get("group") or None,
+                group=text.get("group") or None if split_column != "group" else None,
                 folder=folder,
             )
         )
