@@ -10,7 +10,6 @@ import pytest
 from support import column, extract
 
 from vqa import VqaError, open_store
-from vqa.data import linking
 from vqa.data.images import Image
 from vqa.data.linking import Linker
 
@@ -132,11 +131,19 @@ def test_coco_ids_find_photographs_and_never_masks_or_other_numbers():
 
 @pytest.mark.parametrize("form", ["c{}/source.jpg", "/mnt/c{}/SOURCE.png"])
 def test_each_row_looks_at_one_picture_however_many_share_its_name(monkeypatch, form):
-    looks, spelling = [], linking.spelling
-    monkeypatch.setattr(linking, "spelling", lambda *given: looks.append(1) or spelling(*given))
+    looks, endings = [], Linker._endings
+
+    class Counted(list):
+        def __iter__(self):
+            looks.append(len(self))
+            return super().__iter__()
+
+    monkeypatch.setattr(
+        Linker, "_endings", lambda *given: {k: Counted(v) for k, v in endings(*given).items()}
+    )
     names = [f"all/c{n}/source.jpg" for n in range(500)]
     assert linker(" ".join(names)).paths([form.format(n) for n in range(500)], "/data", "q") == names
-    assert len(looks) == 500
+    assert sum(looks) == 500
 
 
 def own_official(folder, stem, ids, **header):

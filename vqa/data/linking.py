@@ -108,13 +108,13 @@ class Linker:
 
     def _longest_ending(self, parts: list[str]) -> tuple[int, list[_Fit]]:
         """How many parts of a path match at most, and the pictures for which they do."""
-        keys, length, images = {key(stem(parts[-1])), key(fold(parts[-1]))}, 0, []
+        keys, length, buckets = {key(stem(parts[-1])), key(fold(parts[-1]))}, 0, []
         while length < len(parts):
             above = [fold(part) for part in parts[len(parts) - 1 - length : -1]]
-            if not (longer := [i for last in keys for i in self._index(length).get((*above, last), [])]):
+            if not any(longer := [self._index(length).get((*above, last), []) for last in keys]):
                 break
-            length, images = length + 1, longer
-        spelt = ((image, spelling(parts[-1], image)) for image in images)
+            length, buckets = length + 1, longer  # not copied: a short ending may fit every picture
+        spelt = ((image, spelling(parts[-1], image)) for bucket in buckets for image in bucket)
         return length, [_Fit(i, i.path.rsplit("/", length)[0], how) for i, how in spelt if how is not None]
 
     def _tables_under(self, folder: str) -> set[str]:
