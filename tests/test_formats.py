@@ -18,7 +18,7 @@ from vqa.data.recipe import UNSTRETCHED
 from vqa.hub import sha256
 
 FIXTURES, QUESTION = Path(__file__).parent / "fixtures", "What color is the wall?"
-VERSIONS = ["1"]
+VERSIONS = ["1", "2"]
 
 
 def expected(version):
