@@ -18,7 +18,7 @@ from PIL import Image
 
 from vqa.data.images import Image as Line
 from vqa.data.linking import Linker
-from vqa.hardware import cores
+from vqa.runtime.machine import cores
 
 MODELS = {"`default`": {}, "Widths of 128": {"gru_width": 128, "fusion_width": 128, "embedding_width": 32}}
 # torch is imported first, so that no variable can set how its threads wait.

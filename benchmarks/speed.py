@@ -18,14 +18,14 @@ import numpy as np
 import torch
 from measure import header, row, run, vqa
 from torch.utils.flop_counter import FlopCounterMode
+from vqa.trainer.batches import Examples, cut
+from vqa.trainer.model.layers import times_transposed
 
 from vqa import load_run, open_store
-from vqa.hardware import has_bf16, keep_freed_memory, pick_device
 from vqa.pipeline.architectures import RESNETS, STEM
-from vqa.trainer.batches import Examples, cut
-from vqa.trainer.grids import Grids
-from vqa.trainer.model.layers import times_transposed
-from vqa.trainer.run import Run
+from vqa.runtime.machine import has_bf16, keep_freed_memory, pick_device
+from vqa.trainer.loader.grids import Grids
+from vqa.trainer.runs.run import Run
 
 DEVICE = pick_device("auto")
 ON_GPU = DEVICE.type == "cuda"

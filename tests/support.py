@@ -1,6 +1,7 @@
 """What several test files need."""
 
 import json
+import socket
 import subprocess
 import sys
 import time
@@ -13,7 +14,8 @@ import torch
 from safetensors.torch import load_file
 
 import vqa
-from vqa import cluster
+from vqa.runtime import cluster
+from vqa.trainer.loader.batch import Vocabulary
 
 VQA = [sys.executable, "-m", "vqa"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -34,7 +36,12 @@ TINY_MODEL = {
     "question_dropout": 0.05,
     "learning_rate": 0.005,
 }
+NO_CHANCE = {"dropout": 0, "image_dropout": 0, "question_dropout": 0, "word_dropout": 0, "precision": "fp32"}
 TINY_SETS = [f"--set={key}={value}" for key, value in TINY_MODEL.items()]
+SMALL_MODELS = {
+    "saaa": {"model.embedding": 8, "model.width": 16, "model.attention": 8, "batch_size": 16},
+    "mcan": {"model.embedding": 8, "model.width": 16, "model.layers": 1, "model.heads": 2, "batch_size": 16},
+}
 
 
 def command(*arguments, status=0, wrapper=(), **options):
@@ -54,6 +61,12 @@ def command_json(*arguments, **options):
 def start(*arguments, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([*VQA, *map(str, arguments)], start_new_session=True, **pipes, **options)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def wait_until(condition, seconds=120):
@@ -98,6 +111,21 @@ def train(store, out, dataset=None, epochs=2, seed=None, resume=False, **setting
     return vqa.train(
         store, dataset, set=TINY_MODEL | settings, epochs=epochs, seed=seed, out=out, resume=resume
     )
+
+
+def sizes(channels=64, grid=4, words=8, answers=("red", "light blue", "light red")):
+    return vqa.Sizes(
+        channels, grid, words, len(answers), Vocabulary(list(map(str, range(words))), list(answers))
+    )
+
+
+def batch_of(stored, image_of, tokens=None, targets=None, kind=None):
+    """`targets` is questions x answers, and its type is that of the batch's views."""
+    image_of = torch.as_tensor(image_of)
+    targets = stored[-1].new_zeros(len(image_of), 3) if targets is None else targets
+    references = [torch.arange(targets.shape[1]).expand_as(targets), targets]
+    tokens = torch.ones(len(image_of), 1, dtype=torch.long) if tokens is None else tokens
+    return (kind or vqa.Batch)(tokens, image_of, list(stored), references, targets.shape[1], [], [])
 
 
 def column(store, name, dataset=None):

@@ -25,6 +25,7 @@ from vqa.data.store import dequantise
 from vqa.pipeline import decode, resnet
 from vqa.pipeline.architectures import RESNETS
 from vqa.pipeline.encoder import Encoder, quantise, resize
+from vqa.runtime import backends
 
 
 def plain_resnet(name):
@@ -87,7 +88,7 @@ def test_features_match_plain_torchvision(tmp_path, name, device):
 
 @pytest.mark.gpu
 def test_replayed_batches_equal_launched_ones(store):
-    recipe, device = open_store(store).recipe, torch.device("cuda")
+    recipe, device = open_store(store).recipe, backends.choose("cuda")
     batches = list(map(list, torch.randint(256, (6, 32, 96, 96, 3), dtype=torch.uint8).numpy()))
     with ThreadPoolExecutor(3) as threads:
         replayed = list(threads.map(Encoder(recipe, None, device, 1), batches))
@@ -95,14 +96,15 @@ def test_replayed_batches_equal_launched_ones(store):
         np.testing.assert_equal(rows, Encoder(recipe, None, device, 1)(pictures))
 
 
-def test_the_unfused_kernels_give_the_same(monkeypatch):
+def test_the_unfused_kernels_give_the_same():
     state, x = (
         plain_resnet("resnet50").state_dict(),
         torch.randn(2, 3, 64, 64).to(memory_format=torch.channels_last),
     )
-    fused = resnet.FusedResNet("resnet50", state, torch.device("cpu"), torch.float32)(x)
-    monkeypatch.setattr(resnet, "has_onednn", lambda: False)
-    plain = resnet.FusedResNet("resnet50", state, torch.device("cpu"), torch.float32)(x)
+    fused, plain = (
+        resnet.FusedResNet("resnet50", state, backends.Cpu(plain=plain), torch.float32)(x)
+        for plain in (False, True)
+    )
     torch.testing.assert_close(fused, plain, atol=1e-3, rtol=1e-3)
 
 
@@ -169,14 +171,24 @@ def test_features_that_overflow_are_never_stored(tmp_path):
     assert (result["images"], len(result["failed"])) == (0, 2)
 
 
-def test_the_batch_shrinks_when_the_device_is_out_of_memory(store):
-    encoder = Encoder(open_store(store).recipe, None, torch.device("cpu"), 1)
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError(),
+        RuntimeError("cuDNN error: CUDNN_STATUS_ALLOC_FAILED"),
+        RuntimeError("CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+        RuntimeError("GET was unable to find an engine to execute this computation"),
+        RuntimeError("miopenStatusAllocFailed"),
+    ],
+)
+def test_the_batch_shrinks_when_the_device_is_out_of_memory(store, error):
+    encoder = Encoder(open_store(store).recipe, None, backends.Cpu(), 1)
     pixels = list(torch.randint(256, (9, 96, 96, 3), dtype=torch.uint8).numpy())
     expected, network = encoder(pixels), encoder.network
 
     def cramped(x):
         if len(x) > 2:
-            raise torch.OutOfMemoryError
+            raise error
         return network(x)
 
     encoder.network = cramped

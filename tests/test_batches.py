@@ -1,117 +1,211 @@
-"""How batches are cut, padded and fetched."""
+"""How batches are cut, padded and fetched, and `vqa.Loader`."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICES, TINY_MODEL
-from torch.utils._python_dispatch import TorchDispatchMode
+from support import TINY_MODEL, free_port, sizes
 
-from vqa import open_store
-from vqa.trainer.batches import Examples, cut
-from vqa.trainer.config import load_config
-from vqa.trainer.gradients import Backpropagation
-from vqa.trainer.grids import Grids
-from vqa.trainer.model.grid import pool
-from vqa.trainer.model.network import Network
-from vqa.trainer.text import Ragged
+import vqa
+from vqa import Loader, VqaError, open_store
+from vqa.data.words.vocabularies import Ragged, tokenise
+from vqa.runtime.backends import Cpu
+from vqa.trainer.fitting.gradients import Backpropagation
+from vqa.trainer.loader.examples import Examples, Shape
+from vqa.trainer.loader.grids import Grids
+from vqa.trainer.loader.lexicon import Encoded
+from vqa.trainer.model.mcan import Mcan
+from vqa.trainer.model.saaa import Saaa
+from vqa.trainer.settings import load_config
+
+STATIC = {
+    "hybrid": lambda size: vqa.Hybrid(size, load_config(settings=TINY_MODEL)),
+    "variant": lambda size: vqa.Hybrid(
+        size, load_config(settings=TINY_MODEL | {"self_attention": True, "fusion": "mutan"})
+    ),
+    "saaa": lambda size: Saaa(size, 4, 8, 8),
+    "mcan": lambda size: Mcan(size, 4, 8, 1, 2),
+}
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
 @given(st.lists(st.integers(0, 20), min_size=1, max_size=200), st.integers(1, 40), st.integers(0, 9))
 def test_each_question_comes_once_an_epoch_beside_its_images_others(images, size, seed):
     image_of = np.array(images)
-    batches = cut(image_of, size, np.random.default_rng(seed))
+    batches = Examples(None, SimpleNamespace(image_of=image_of, backend=Cpu())).cut(size, [seed])
     order = np.concatenate(batches)
     assert sorted(order) == list(range(len(images)))
     assert all(0 < len(batch) <= size for batch in batches)
     assert np.count_nonzero(np.diff(image_of[order])) == len(set(images)) - 1
 
 
-def examples_on(store, device, longest=5):
+def examples_on(store, backend, longest=5):
     """The store's images with random questions and targets. The first question has `longest` words."""
     opened, rng = open_store(store), np.random.default_rng(0)
     table = opened.questions("vqa2")
-    asked = Ragged.of([rng.integers(1, 9, n) for n in [longest, *rng.integers(1, 6, len(table) - 1)]])
+    tokens = Ragged.of([rng.integers(1, 8, n) for n in [longest, *rng.integers(1, 6, len(table) - 1)]])
     ids = Ragged.of([rng.permutation(3)[: rng.integers(4)] for _ in range(len(table))])
     weights = Ragged(rng.random(len(ids.values), np.float32), ids.starts)
-    return Examples(Grids(opened, table, torch.device(device)), asked, targets=(ids, weights))
+    encoded = Encoded(table.select(["question_id", "question"]), tokens, None, (ids, weights), 3)
+    return Examples(encoded, Grids(opened, table, backend))
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("changes", [{}, {"self_attention": True}])
-def test_padding_changes_neither_loss_nor_gradients(store, device, changes):
-    examples = examples_on(store, device)
-    config = load_config(settings=TINY_MODEL | changes)
-    network = Network(config, 512, 9, ["red", "light blue", "light red"]).to(device).eval()
-    backpropagate = Backpropagation(network, torch.device(device), "fp32")
-    batches = cut(examples.grids.image_of, 37, np.random.default_rng(0))
-    shape = examples.shape_for(batches)
+@pytest.mark.parametrize("name", STATIC)
+def test_padding_changes_neither_loss_nor_gradients(store, name):
+    examples, model = examples_on(store, Cpu()), STATIC[name](sizes(512, 3)).eval()
+    backpropagate, batches = Backpropagation(model, Cpu(), "fp32"), examples.cut(37, [0])
+    shape = examples.shape_for(batches)._replace(words=7)
 
     def results(batch):
-        return [backpropagate(batch, 37).clone(), *(weight.grad.clone() for weight in network.parameters())]
+        model.zero_grad()
+        return [backpropagate(batch, 37), *(weight.grad for weight in model.parameters())]
 
-    assert len(set(map(len, batches))) == 2
+    assert model.static and len(set(map(len, batches))) == 2
     for rows in batches:
         padded = examples.batch(rows, shape)
-        assert padded.padded and len(padded.inputs.grids[0]) == shape.images
+        assert Shape.of(padded) == shape
         torch.testing.assert_close(results(padded), results(examples.batch(rows)), atol=1e-5, rtol=1e-4)
 
 
-class Recorder(TorchDispatchMode):
-    """Lists each operation with its arguments. A meta tensor prints its shape and type alone."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.calls.append(f"{function} {args} {kwargs}")
-        return function(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [{}, {"self_attention": True, "fusion": "mutan"}, {"self_attention": True, "question_pooling": "last"}],
-)
-def test_padded_batches_launch_the_same_work_without_reading_the_device(store, monkeypatch, changes):
-    """What a CUDA graph needs. Meta tensors take a GPU's branches, and have no values to read."""
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda _: False)
-    examples = examples_on(store, "meta")
-    network = Network(load_config(settings=TINY_MODEL | changes), 512, 9, ["a", "b", "c"]).to("meta")
-    batches = cut(examples.grids.image_of, 37, np.random.default_rng(0))
-
-    def calls(rows, shape):
-        batch = examples.batch(rows, shape)
-        with Recorder() as recorder:
-            loss = network.head.loss(network(batch.inputs)[0], *batch.targets)
-            torch.autograd.grad(loss, list(network.parameters()))
-        return recorder.calls
-
-    shape = examples.shape_for(batches)
-    assert calls(batches[0], shape) == calls(batches[-1], shape)
-    assert calls(batches[0], None) != calls(batches[-1], None)
-
-
 def test_a_rare_long_question_goes_unpadded_and_lengthens_no_other_batch(store):
-    examples = examples_on(store, "cpu", longest=90)
-    batches = cut(examples.grids.image_of, 2)
-    shape = examples.shape_for(batches)
-    assert len(shape.levels) == 5
-    assert [examples.batch(rows, shape).padded for rows in batches] == [0 not in rows for rows in batches]
+    examples = examples_on(store, Cpu(), longest=90)
+    shape = examples.shape_for(batches := examples.cut(2))
+    assert shape.words == 5
+    assert [Shape.of(examples.batch(rows, shape)) == shape for rows in batches] == [
+        0 not in rows for rows in batches
+    ]
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("pooled", [None, torch.bfloat16])
-def test_resident_grids_are_those_of_the_store(store, monkeypatch, device, pooled):
-    grids, images = examples_on(store, device).grids, np.array([70, 3, 33, 3])
-    expected = grids.fetch(images)
-    monkeypatch.setattr("vqa.trainer.grids._fits", lambda *_: True)
-    grids.keep_on_device(pooled)
-    monkeypatch.setattr(grids, "store", None)
-    if pooled:
-        with torch.autocast(device, pooled):
-            torch.testing.assert_close(vars(grids.fetch(images)), vars(pool(expected, pooled)))
-    else:
-        torch.testing.assert_close(grids.fetch(images), expected)
+@pytest.mark.parametrize("split", ["train", "val", "test"])
+def test_a_loader_gives_each_question_once_with_its_picture_words_and_answers(store, split):
+    opened, loader = open_store(store), Loader(store, "vqa2", split, batch_size=20)
+    rows = {row["question_id"]: row for row in opened.questions("vqa2").to_pylist() if row["split"] == split}
+    words, answers = loader.sizes.vocabulary
+    assert loader.sizes == Loader(store, "vqa2").sizes and (loader.sizes.grid, loader.sizes.channels) == (
+        3,
+        512,
+    )
+    for batch in (batches := list(loader)):
+        own = [rows.pop(id_) for id_ in batch.question_ids]
+        assert len(batch.grids) == len({row["image"] for row in own})
+        np.testing.assert_allclose(
+            batch.grids[batch.image_of], opened.read([row["image"] for row in own]), atol=1e-5
+        )
+        assert batch.questions == [row["question"] for row in own]
+        for row, tokens, mask, target in zip(own, batch.tokens, batch.mask, batch.targets, strict=True):
+            assert [words[n] for n in tokens[mask]] == tokenise(row["question"])
+            assert target.sum().item() == pytest.approx(0 if split == "test" else 1)
+            assert split == "test" or answers[target.argmax()] == max(
+                row["answers"], key=row["answers"].count
+            )
+    assert not rows and len(batches) == len(loader)
+
+
+def ids(batches):
+    return [batch.question_ids for batch in batches]
+
+
+def test_a_loader_shuffles_each_epoch_by_its_seed_and_resumes_where_it_was(store):
+    whole, broken, resumed = (Loader(store, "vqa2", batch_size=20) for _ in range(3))
+    first, second, third = ids(whole), ids(whole), ids(whole)
+    assert first == ids(broken) != second and first != ids(Loader(store, "vqa2", batch_size=20, seed=1))
+    assert ids(itertools.islice(broken, 3)) == second[:3]
+    resumed.load_state_dict(broken.state_dict())
+    assert (ids(resumed), ids(resumed), ids(broken)) == (second[3:], third, third)
+
+
+def test_a_loader_holds_images_out_only_when_asked(store):
+    assert sum(map(len, Loader(store, "cocoqa"))) == 48
+    with pytest.raises(VqaError, match=r"no val questions.*holdout=True"):
+        Loader(store, "cocoqa", "val")
+    assert [sum(map(len, Loader(store, "cocoqa", split, holdout=True))) for split in ("train", "val")] == [
+        43,
+        5,
+    ]
+
+
+OWN_LOOP = """
+import json, sys, torch, vqa
+from torch import nn
+
+store, library = sys.argv[1:]
+train, val = (vqa.Loader(store, "vqa2", split, batch_size=8) for split in ("train", "val"))
+torch.manual_seed(0)
+seen, losses = [], []
+
+class Net(nn.Module):
+    def __init__(self, sizes):
+        super().__init__()
+        self.words, self.out = nn.EmbeddingBag(sizes.words, 512, padding_idx=0), nn.Linear(512, sizes.answers)
+
+    def forward(self, batch):
+        logits = self.out(self.words(batch.tokens) * batch.per_question(batch.pooled.mean).tanh())
+        return nn.functional.cross_entropy(logits, batch.targets)
+
+def step(model, batch):
+    loss = model(batch)
+    seen.extend(batch.question_ids), losses.append(loss.item())
+    return loss
+
+if library == "lightning":
+    import lightning
+
+    class Wrapped(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = Net(train.sizes)
+
+        def training_step(self, batch, _):
+            return step(self.net, batch)
+
+        def validation_step(self, batch, _):
+            self.log("loss", self.net(batch), batch_size=len(batch), sync_dist=True)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.01)
+
+    trainer = lightning.Trainer(max_epochs=4, accelerator="cpu", devices=2, strategy="ddp", precision="bf16-mixed", logger=False)
+    trainer.fit(Wrapped(), train, val)
+else:
+    import accelerate
+
+    accelerator, net = accelerate.Accelerator(cpu=True), Net(train.sizes)
+    net, adam, train = accelerator.prepare(net, torch.optim.Adam(net.parameters(), 0.01), train)
+    for _ in range(4):
+        for batch in train:
+            adam.zero_grad(), accelerator.backward(step(net, batch.to(accelerator.device))), adam.step()
+json.dump([seen, losses], open(f"{torch.distributed.get_rank()}.json", "w"))
+"""
+
+
+@pytest.mark.parametrize("library", ["lightning", "accelerate"])
+def test_a_loader_shares_each_epoch_out_between_the_processes_of_another_library(store, library):
+    Path("loop.py").write_text(OWN_LOOP)
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+    done = subprocess.run(
+        [sys.executable, *launch, "loop.py", store, library],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env=environment,
+    )
+    assert done.returncode == 0, done.stderr
+    (first, losses), (second, _) = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
+    assert sorted(first + second) == sorted(4 * [*itertools.chain(*ids(Loader(store, "vqa2")))])
+    assert len(losses) == 4 * 9 and sum(losses[-9:]) < 0.7 * sum(losses[:9])

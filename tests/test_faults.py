@@ -5,7 +5,6 @@ import os
 import resource
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -23,6 +22,7 @@ from support import (
     command,
     command_json,
     extract,
+    free_port,
     same_weights,
     start,
     train,
@@ -134,12 +134,6 @@ def test_a_file_that_cannot_be_written_is_reported_and_a_rerun_finishes(job):
     command(*job[0])
     assert chunk_bytes(Path("feats.zarr")) == job[1]
     assert not list(Path("feats.zarr").rglob("*.partial"))
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from support import chunk_bytes, column, extract, train, without_cluster
 import vqa
 from vqa import VqaError, open_store
 from vqa.data.recipe import UNSTRETCHED
-from vqa.hub import sha256
+from vqa.runtime.hub import sha256
 
 FIXTURES, QUESTION = Path(__file__).parent / "fixtures", "What color is the wall?"
 VERSIONS = ["1", "2"]

@@ -9,9 +9,8 @@ from support import command, command_json
 import vqa
 from vqa import open_store
 from vqa.data import metric, wups
-from vqa.trainer import text
-from vqa.trainer.ranking import Answer
-from vqa.trainer.scoring import Marker
+from vqa.data.scorer import Answer, Scorer
+from vqa.data.words import vocabularies as text
 
 OFFICIAL = Path(__file__).parent / "official-metric"
 EXPECTED, RESULTS, ANNOTATIONS = (
@@ -63,7 +62,7 @@ def test_daquar_answers_are_sets():
 def test_top5_asks_for_the_commonest_reference(store):
     table = open_store(store).questions("vqa2")[:1]
     references = pa.array([["cat"] * 6 + ["dog"] * 4])
-    marker = Marker(table.set_column(table.column_names.index("answers"), "answers", references))
+    marker = Scorer(table.set_column(table.column_names.index("answers"), "answers", references))
     assert marker.top5([[Answer(answer, 0.2) for answer in ("a", "b", "c", "d", "The cat.")]]) == 100
     assert marker.top5([[Answer("dog", 1)]]) == 0
 

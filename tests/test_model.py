@@ -4,28 +4,31 @@ import copy
 import itertools
 import math
 
-import numpy as np
+import msgspec
 import pytest
 import torch
-from support import DEVICES, TINY_MODEL
+from support import DEVICES, NO_CHANCE, TINY_MODEL, batch_of, sizes
 from torch.nn import functional as F
 
+from vqa import Hybrid, Output
 from vqa.pipeline.encoder import quantise
-from vqa.trainer.config import load_config
-from vqa.trainer.model import layers
+from vqa.runtime import backends
+from vqa.trainer.fast.swap import swap_in
+from vqa.trainer.fast.views import batch_class
 from vqa.trainer.model.answer import Classifier, HiddenLayers
 from vqa.trainer.model.decoder import Decoder
-from vqa.trainer.model.fusion import Mlb, Mutan
-from vqa.trainer.model.grid import pool
+from vqa.trainer.model.fusion import Mlb, Mutan, fusion
+from vqa.trainer.model.mcan import Attend, Mcan
 from vqa.trainer.model.mixing import Mixing
-from vqa.trainer.model.network import Inputs, Network
-from vqa.trainer.model.nodes import by_length
 from vqa.trainer.model.question import QuestionEncoder
-from vqa.trainer.optimiser import Adam
+from vqa.trainer.model.saaa import Saaa
+from vqa.trainer.runs.calls import summed_loss
+from vqa.trainer.settings import load_config
 
 TOKENS = torch.tensor([[2, 3, 4, 5], [2, 3, 0, 0], [2, 3, 4, 6], [7, 0, 0, 0], [2, 3, 0, 0], [3, 2, 2, 0]])
-IMAGE_OF = np.array([1, 0, 2, 1, 1, 0])
+IMAGE_OF = [1, 0, 2, 1, 1, 0]
 ANSWERS = ["red", "light blue", "light red"]
+TWO = batch_of([torch.zeros(1, 1, 1, 1)], [0, 0], targets=torch.tensor([[0.25, 0, 0.75], [0, 1, 0]]).double())
 
 
 @pytest.fixture(autouse=True)
@@ -33,16 +36,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(params=["plain", "fast"])
+def cpu(request):
+    return backends.Cpu(plain=request.param == "plain")
+
+
 def tiny(**settings):
-    return load_config(
-        settings=TINY_MODEL
-        | {"dropout": 0, "image_dropout": 0, "question_dropout": 0, "word_dropout": 0}
-        | settings
-    )
-
-
-def inputs(stored, device="cpu"):
-    return Inputs.of([part.to(device) for part in stored], IMAGE_OF, TOKENS.numpy(), torch.device(device))
+    return load_config(settings=TINY_MODEL | NO_CHANCE | settings)
 
 
 def assert_same(fast, literal, *leaves):
@@ -67,24 +67,18 @@ def literal_states(encoder, words):
     return torch.stack(states[1:])
 
 
-@pytest.mark.parametrize(
-    "route", ["by prefix", "by length", "with room to spare", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
 @pytest.mark.parametrize("pooling", ["last", "max"])
 @pytest.mark.parametrize("self_attention", [False, True])
-def test_question_encoder_and_eq_9_whatever_the_padding(self_attention, pooling, route):
+def test_question_encoder_and_eq_9_whatever_the_padding(self_attention, pooling, cpu):
     encoder = QuestionEncoder(tiny(self_attention=self_attention, question_pooling=pooling), 8).double()
-    device = torch.device("cuda" if route == "cuda" else "cpu")
-    sizes = np.array([6, 6, 4, 4, 1]) if route == "with room to spare" else None
-    asked = F.pad(TOKENS, (0, 3)) if route == "by prefix" else by_length(TOKENS.numpy(), device, sizes)
-    encoder.to(device)
+    tokens = F.pad(TOKENS, (0, 3))
     literal = []
     for words in TOKENS:
         h = literal_states(encoder, words)
         if self_attention:
             h = torch.softmax(h @ h.T / math.sqrt(h.shape[1]), 1) @ (h @ encoder.attention.value.weight.T)
         literal.append(h[-1] if pooling == "last" else h.amax(0))
-    assert_same(encoder(asked), torch.stack(literal), *encoder.parameters())
+    assert_same(swap_in(encoder, cpu)(tokens, tokens > 0), torch.stack(literal), *encoder.parameters())
 
 
 def literal_mixing(block, kind, b, grid, question):
@@ -110,22 +104,17 @@ def literal_mixing(block, kind, b, grid, question):
 
 @pytest.mark.parametrize("side", [1, 4, 5])
 @pytest.mark.parametrize("kind", ["none", "spatial", "channel", "mixed", "hybrid"])
-def test_attention_eq_3_to_8(kind, side):
-    block = Mixing(tiny(attention=kind, glimpses=2, reduction=2, compensation=0.3), 12, 5).double()
+def test_attention_eq_3_to_8(kind, side, cpu):
+    block = Mixing(
+        sizes(12, side), 5, tiny(attention=kind, glimpses=2, reduction=2, compensation=0.3)
+    ).double()
     grids, questions = torch.randn(3, side, side, 12).double(), torch.randn(6, 5).double().requires_grad_()
     literal = [
         literal_mixing(block, kind, 0.3, grids[i].permute(2, 0, 1), q)
         for i, q in zip(IMAGE_OF, questions, strict=True)
     ]
-    fast = block(pool([grids], torch.float64), questions, inputs([grids]).seating)[0]
+    fast = block(batch_of([grids], IMAGE_OF, kind=batch_class(cpu)), questions)[0]
     assert_same(fast, torch.stack(literal), questions, *block.parameters())
-
-
-@pytest.mark.parametrize("side", [4, 7])
-def test_pooling_uint8_then_scaling_equals_scaling_then_pooling(side):
-    values, scale, offset = quantise(torch.randn(11, side, side, 6) + 0.5)
-    plain = pool([values * scale[:, None, None] + offset[:, None, None]], torch.float32)
-    torch.testing.assert_close(vars(pool([values, scale, offset], torch.float32)), vars(plain))
 
 
 def test_mlb_eq_10():
@@ -153,15 +142,40 @@ def test_mutan_equals_its_full_core_tensor():
 def test_four_layer_mlp_and_soft_loss_eq_11():
     hidden, head = (
         HiddenLayers(load_config("paper", {"fusion_width": 6})).double(),
-        Classifier(6, ANSWERS).double(),
+        Classifier(6, 3).double(),
     )
     y = x = torch.randn(2, 6).double()
     for layer in hidden.layers:
         y = torch.relu(y @ layer.weight.T + layer.bias)
     probabilities = torch.softmax(y @ head.output.weight.T + head.output.bias, 1)
     literal = -(torch.tensor([[0.25, 0, 0.75], [0, 1, 0]]) * probabilities.log()).sum()
-    fast = head.loss(hidden(x), torch.tensor([[0, 2], [1, 0]]), torch.tensor([[0.25, 0.75], [1, 0]]).double())
-    assert_same(fast, literal, *hidden.parameters(), *head.parameters())
+    assert_same(summed_loss(head(hidden(x), TWO), TWO), literal, *hidden.parameters(), *head.parameters())
+
+
+def test_the_residual_mlp_adds_each_normalised_branch_and_starts_without_them():
+    block, x = HiddenLayers(tiny(fusion_width=6)).double(), torch.randn(2, 6).double()
+
+    def normed(y, norm):
+        centred = y - y.mean(1, keepdim=True)
+        return centred / (centred.square().mean(1, keepdim=True) + 1e-5).sqrt() * norm.weight + norm.bias
+
+    torch.testing.assert_close(block(x), normed(x, block.norms[3]))
+    for weight in block.parameters():
+        weight.data.normal_()
+    y = x
+    for layer, norm, gain in zip(block.layers, block.norms[:3], block.gains, strict=True):
+        y = y + gain * torch.relu(normed(y, norm) @ layer.weight.T + layer.bias)
+    assert_same(block(x), normed(y, block.norms[3]), *block.parameters())
+
+
+def test_an_answer_that_is_ruled_out_and_not_wanted_costs_nothing():
+    logits = torch.tensor([[0, -math.inf, 0], [-math.inf, 0, -math.inf]]).double()
+    assert summed_loss(Output(logits), TWO).item() == pytest.approx(math.log(2))
+
+
+def test_a_fusion_that_is_only_named_is_not_taken_for_another():
+    with pytest.raises(AssertionError, match="block"):
+        fusion(4, 3, msgspec.structs.replace(tiny(), fusion="block"))
 
 
 def literal_spelling(decoder, hidden, answer):
@@ -182,8 +196,7 @@ def test_decoder_loss_is_the_chain_rule():
     decoder, hidden = Decoder(4, 5, ANSWERS).double(), torch.randn(2, 4).double()
     terms = [(0, "red", 0.25), (0, "light red", 0.75), (1, "light blue", 1)]
     literal = -sum(weight * literal_spelling(decoder, hidden[row], answer) for row, answer, weight in terms)
-    fast = decoder.loss(hidden, torch.tensor([[0, 2], [1, 0]]), torch.tensor([[0.25, 0.75], [1, 0]]).double())
-    assert_same(fast, literal, *decoder.parameters())
+    assert_same(2 * decoder(hidden, TWO).loss, literal, *decoder.parameters())
 
 
 @torch.no_grad()
@@ -197,55 +210,80 @@ def test_beam_search_finds_what_listing_every_answer_finds():
 
 
 def test_he_initialisation_eq_1():
-    network = Network(tiny(fusion_width=512), 64, 8, ANSWERS)
-    network.he_initialise()
+    network = Hybrid(sizes(), tiny(fusion_width=512, init="he"))
     assert network.hidden.layers[0].weight.std().item() == pytest.approx(math.sqrt(2 / 512), rel=0.02)
 
 
-def test_the_onednn_linear_is_linear():
-    x, layer = torch.randn(3, 5, 40, requires_grad=True), layers.Dense(40, 24)
-    assert_same(layer(x), F.linear(x, layer.weight, layer.bias), x, *layer.parameters())
+def test_saaa_attends_by_a_convolution_of_each_cell_joined_to_the_question():
+    model, grids = Saaa(sizes(6, 3), 4, 5, 7).double().eval(), torch.randn(3, 3, 3, 6).double()
+    first = torch.cat([model.from_cell.weight, model.from_question.weight], 1)[..., None, None]
+    literal = []
+    for words, image in zip(TOKENS, IMAGE_OF, strict=True):
+        s = model.lstm(torch.tanh(model.words(words[words > 0])))[1][0][0]
+        phi = (grids[image] / grids[image].norm(dim=2, keepdim=True)).permute(2, 0, 1)
+        joined = torch.cat([phi, s[:, None, None].expand(-1, 3, 3)])
+        hidden = F.conv2d(joined, first, model.from_question.bias).relu()
+        alpha = F.conv2d(hidden, model.score.weight[..., None, None], model.score.bias).flatten(1).softmax(1)
+        literal.append(
+            model.answer(model.hidden(torch.cat([(alpha @ phi.flatten(1).T).flatten(), s])).relu())
+        )
+    assert_same(model(batch_of([grids], IMAGE_OF, TOKENS)).logits, torch.stack(literal), *model.parameters())
 
 
-def test_dropout_drops_its_share_and_keeps_the_mean():
-    dropped = layers.Dropout(0.3)(torch.ones(200_000))
-    assert ((dropped == 0).float().mean().item(), dropped.mean().item()) == pytest.approx((0.3, 1), abs=0.01)
+def test_mcans_attention_is_torchs_multi_head_attention():
+    block, theirs = Attend(8, 2, 0).double(), torch.nn.MultiheadAttention(8, 2, batch_first=True).double()
+    for part in ("weight", "bias"):
+        getattr(theirs, f"in_proj_{part}").data = torch.cat(
+            [getattr(p, part) for p in (block.query, block.key, block.value)]
+        )
+    theirs.out_proj = block.merge
+    x, y = torch.randn(6, 5, 8).double().requires_grad_(), torch.randn(6, 4, 8).double().requires_grad_()
+    assert_same(block(x, y, TOKENS > 0), F.layer_norm(x + theirs(x, y, y, TOKENS == 0)[0], [8]), x, y)
 
 
-def test_adam_is_torchs():
-    ours = torch.nn.Linear(5, 4)
-    theirs = copy.deepcopy(ours)
-    reference = torch.optim.AdamW(
-        [{"params": theirs.weight}, {"params": theirs.bias, "weight_decay": 0}], 0.01, weight_decay=0.5
+def test_mcan_guides_each_layer_by_the_last_word_states_and_ignores_padding():
+    model, grids = Mcan(sizes(6, 3), 4, 8, 2, 2).double().eval(), torch.randn(3, 3, 3, 6).double()
+    targets, literal = torch.tensor([[0.25, 0, 0.75]] * 5 + [[0, 0, 0]]).double(), []
+    for words, image in zip(TOKENS, IMAGE_OF, strict=True):
+        y, x = model.lstm(model.words(words[words > 0]))[0][None], model.cells(grids[image].view(1, 9, 6))
+        for unit in model.encoder:
+            y = unit.norm(unit.own(y, y) + unit.feed(unit.own(y, y)))
+        for unit in model.decoder:
+            x = unit.guided(unit.own(x, x), y)
+            x = unit.norm(x + unit.feed(x))
+        y, x = (
+            (weigh(z[0]).softmax(0) * z[0]).sum(0)
+            for weigh, z in [(model.weigh_words, y), (model.weigh_cells, x)]
+        )
+        literal.append(model.answer(model.from_words(y) + model.from_cells(x)))
+    output, chance, score = (
+        model(batch_of([grids], IMAGE_OF, TOKENS, targets)),
+        torch.stack(literal).sigmoid(),
+        targets / 0.75,
     )
-    adam = Adam(ours, 0.5)
-    for step, x in enumerate(torch.randn(4, 3, 5), 1):
-        reference.zero_grad()
-        for model in (ours, theirs):
-            model(x).square().sum().backward()
-        adam.step(step, 0.01)
-        reference.step()
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    torch.testing.assert_close(output.logits, torch.stack(literal))
+    assert_same(
+        output.loss,
+        -(score * chance.log() + (1 - score) * (1 - chance).log())[:5].sum() / 6,
+        *model.parameters(),
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("half", [None, torch.bfloat16])
 @pytest.mark.parametrize("settings", [{}, {"fusion": "mutan", "self_attention": True, "answer": "decoder"}])
-def test_working_precision_gives_the_gradient_of_float64(settings, half, device):
-    network, stored = Network(tiny(**settings), 64, 8, ANSWERS), quantise(torch.rand(3, 4, 4, 64))
+def test_the_fast_model_in_working_precision_gives_the_plain_ones_gradient_in_float64(settings, half, device):
+    network, (values, *affine) = Hybrid(sizes(), tiny(**settings)), quantise(torch.rand(3, 4, 4, 64))
 
-    def gradient(model, where, dtype):
-        with torch.autocast(where, torch.bfloat16, enabled=half and dtype == torch.float32):
-            targets = (
-                torch.from_numpy(IMAGE_OF[:, None]).to(where),
-                torch.ones(6, 1, dtype=dtype, device=where),
-            )
-            loss = model.to(where, dtype).head.loss(model(inputs(stored, where))[0], *targets)
+    def gradient(model, backend, dtype, half):
+        stored, targets = [values, *(part.to(dtype) for part in affine)], torch.eye(3, dtype=dtype)[IMAGE_OF]
+        batch = batch_of(stored, IMAGE_OF, TOKENS, targets, batch_class(backend)).to(backend.device)
+        with backend.autocast(half):
+            loss = summed_loss(swap_in(model.to(dtype), backend)(batch), batch)
         return torch.cat(
             [g.flatten().double().cpu() for g in torch.autograd.grad(loss, list(model.parameters()))]
         )
 
-    exact = gradient(copy.deepcopy(network), "cpu", torch.float64)
-    assert F.cosine_similarity(gradient(network, device, torch.float32), exact, 0) > (
-        0.99 if half else 0.9999
-    )
+    exact = gradient(copy.deepcopy(network), backends.Cpu(plain=True), torch.float64, None)
+    fast = gradient(network, backends.choose(device), torch.float32, half)
+    assert F.cosine_similarity(fast, exact, 0) > (0.99 if half else 0.9999)

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,22 +11,70 @@ import pytest
 from support import command, command_json
 
 import vqa
+from vqa import cli
 
 SOURCE = Path(vqa.__file__).parent
-LAYER = {"__init__": 3, "__main__": 3, "cli": 3, "display": 3, "app": 2, "pipeline": 1, "trainer": 1}
+LAYER = {
+    "__init__": 4,
+    "__main__": 4,
+    "cli": 4,
+    "app": 3,
+    "pipeline": 2,
+    "trainer": 2,
+    "data": 1,
+    "runtime": 0,
+}
+FILES = {
+    file.relative_to(SOURCE).as_posix(): ast.parse(file.read_text("utf-8")) for file in SOURCE.rglob("*.py")
+}
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (
+                f"{node.module}.{a.name}" if isinstance(node, ast.ImportFrom) else a.name for a in node.names
+            )
 
 
 def test_imports_run_one_way_and_the_stages_never_meet():
-    for file in SOURCE.rglob("*.py"):
-        home = file.relative_to(SOURCE).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
-            names = (
-                [alias.name for alias in node.names] if isinstance(node, ast.Import | ast.ImportFrom) else []
-            )
-            for name in [f"{node.module}.{n}" for n in names] if isinstance(node, ast.ImportFrom) else names:
-                other = name.split(".")[1] if name.startswith("vqa.") else home
-                if LAYER.get(other, 0) and other != home:
-                    assert LAYER[other] < LAYER.get(home, 0) or LAYER.get(home) == 3, f"{file} imports {name}"
+    for file, tree in FILES.items():
+        home = file.split("/")[0].removesuffix(".py")
+        for name in imports(tree):
+            if name.startswith("vqa.") and (other := name.split(".")[1]) in LAYER.keys() - {home}:
+                assert LAYER[other] < LAYER[home] or LAYER[home] == 4, f"{file} imports {name}"
+
+
+def test_models_hold_equations_and_nothing_else():
+    for file, tree in FILES.items():
+        if file.startswith("trainer/model/"):
+            assert not [
+                name for name in imports(tree) if name.startswith(("vqa.runtime", "vqa.trainer.fast"))
+            ], file
+            assert not re.findall(r"device|dtype|autocast|cpu|cuda|torch\.(?:ops|_)", ast.unparse(tree)), file
+    for name in ("saaa", "mcan"):
+        ours = {name for name in imports(FILES[f"trainer/model/{name}.py"]) if name.startswith("vqa")}
+        assert ours <= {f"vqa.{public}" for public in vqa.__all__}
+
+
+def test_only_the_backends_ask_what_the_device_is():
+    asking = r"is_(?:cpu|cuda|mps)\b|(?:\.type|\.kind|backend\.name) (?:[!=]=|in) |torch\.(?:cuda|mps)\."
+    assert all(
+        file.startswith("runtime/backends/") for file in FILES if re.search(asking, ast.unparse(FILES[file]))
+    )
+
+
+def test_every_command_is_a_python_function(store, run, photo):
+    names = {
+        "evaluate" if c.name == "eval" else c.name or c.callback.__name__ for c in cli.app.registered_commands
+    }
+    assert names <= set(vqa.__all__)
+    assert vqa.info(store, verify=True) == command_json("info", store, "--verify")
+    assert vqa.config("paper", {"glimpses": 2}) == command_json("config", "paper", "--set=glimpses=2")
+    asked = vqa.predict(run, photo, "Is the wall red?", choice=["yes", "no"], attention="look.png")
+    assert asked == command_json(
+        "predict", run, photo, "Is the wall red?", "--choice=yes", "--choice=no", "--attention=look.png"
+    )
 
 
 @pytest.mark.parametrize(

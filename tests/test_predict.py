@@ -9,21 +9,24 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import save_file
-from support import command, command_json, extract, train
+from support import batch_of, command, command_json, extract, sizes, train
 
 import vqa
 from vqa import VqaError
 from vqa.app import overlay
 from vqa.pipeline import resnet
 from vqa.pipeline.encoder import Encoder
-from vqa.trainer.evaluate import Examination
-from vqa.trainer.model.grid import pool
+from vqa.runtime import backends
+from vqa.trainer.evaluation.evaluate import Evaluation
+from vqa.trainer.model.spatial import SpatialAttention
+from vqa.trainer.runs.run import open_runs
+from vqa.trainer.settings import load_config
 
 
 def test_pixels_give_the_probabilities_that_the_store_gives(run, data):
-    examination = Examination(run, None, None, "auto")
-    table, model = examination.questions("val"), vqa.load_run(run)
-    for row, stored in zip(table.to_pylist(), examination.answer(table), strict=True):
+    evaluation = Evaluation(open_runs(run), None, None, backends.choose())
+    table, model = evaluation.questions("val"), vqa.load_run(run)
+    for row, stored in zip(table.to_pylist(), evaluation.answer(table), strict=True):
         asked = model.ask(data / "coco" / row["image"], row["question"])
         assert asked[0].answer == stored[0].answer
         assert asked[0].probability == pytest.approx(stored[0].probability, abs=2e-3)
@@ -85,7 +88,8 @@ def test_the_command_draws_each_glimpse_on_the_upright_picture(run):
 def test_a_window_is_drawn_where_its_cells_are():
     grid = torch.zeros(1, 7, 7, 1)
     grid[0, 0, 5] = 1  # the top row, right of the middle
-    cells = overlay.on_cells((pool([grid], torch.float32).peaks[..., 0] > 0).float().numpy(), 7)[0]
+    windows = (batch_of([grid], [0]).pooled.peaks[..., 0] > 0).float()
+    cells = SpatialAttention(sizes(grid=7), 1, load_config()).on_cells(windows)[0].numpy()
     assert cells.sum() == 1
     drawn = np.asarray(overlay.panel(Image.new("RGB", (700, 280), "white"), cells))[..., 0]
     ys, xs = np.nonzero(drawn > 200)

@@ -10,15 +10,14 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import TINY_MODEL, train
+from support import TINY_MODEL, sizes, train
 
 import vqa
 from vqa import VqaError
-from vqa.trainer import pretrained, sentences
-from vqa.trainer.config import load_config
-from vqa.trainer.model.network import Network
-from vqa.trainer.run import Run
-from vqa.trainer.word_vectors import read_vectors
+from vqa.data.words.word_vectors import read_vectors
+from vqa.trainer.pretrained import sentences, word_weights
+from vqa.trainer.runs.run import Run
+from vqa.trainer.settings import load_config
 
 VECTORS = {"Wall": [9, 9], "wall": [1, 2.5], "Red": [3, 4], "other": [5, 6]}
 TEXT = "".join(f"{word} {a} {b}\n" for word, (a, b) in VECTORS.items()).encode()
@@ -102,16 +101,16 @@ def test_skip_thoughts_follow_the_published_equations(tmp_path, skip_thoughts, w
         )
     else:
         np.save(tmp_path / "utable.npy", np.array([*table, None], object)[:3])
-    start = pretrained.read(
+    start = word_weights.read(
         load_config(settings={"skip_thoughts": tmp_path}), ["<pad>", "<unk>", "red", "wall"]
     )
-    network = Network(load_config("paper", TINY_MODEL | start.widths), 64, 4, ["a"]).eval()
+    network = vqa.Hybrid(sizes(words=4), load_config("paper", TINY_MODEL | start.widths)).eval()
     start.copy_into(network)
     h = np.zeros(6)
     for x in table[[2, 0, 0], 0]:
         reset, update = np.split(1 / (1 + np.exp(-(x @ w["W"] + w["b"] + h @ w["U"]))), 2)
         h = update * h + (1 - update) * np.tanh(x @ w["Wx"] + w["bx"] + reset * (h @ w["Ux"]))
-    np.testing.assert_allclose(network.question(torch.tensor([[2, 3, 3]]))[0].detach(), h, atol=1e-5)
+    np.testing.assert_allclose(network.question(torch.tensor([[2, 3, 3]]), None)[0].detach(), h, atol=1e-5)
 
 
 def test_code_in_the_skip_thoughts_pickle_is_not_run(tmp_path, skip_thoughts):
@@ -121,7 +120,7 @@ def test_code_in_the_skip_thoughts_pickle_is_not_run(tmp_path, skip_thoughts):
 
     write_pickled_npy(tmp_path / "utable.npy", pickle.dumps(Payload()))
     with pytest.raises(VqaError, match="only arrays"):
-        pretrained.read(load_config(settings={"skip_thoughts": tmp_path}), ["<pad>", "<unk>", "red"])
+        word_weights.read(load_config(settings={"skip_thoughts": tmp_path}), ["<pad>", "<unk>", "red"])
     assert not Path("ran").exists()
 
 

@@ -11,7 +11,7 @@ from pyarrow import parquet
 
 from vqa import VqaError, open_store
 from vqa.data import readers
-from vqa.trainer.text import tokenise
+from vqa.data.words.vocabularies import tokenise
 
 
 def read(path):

@@ -11,9 +11,8 @@ from support import TINY_MODEL, column, command, extract, train, without_cluster
 
 import vqa
 from vqa import VqaError, open_store
-from vqa.data import twins
-from vqa.trainer import splits
-from vqa.trainer.config import load_config
+from vqa.data import splits, twins
+from vqa.trainer.settings import load_config
 
 HEADER = ("image", "question", "answer", "split")
 
@@ -101,7 +100,7 @@ def test_groups_that_are_added_after_training_show_their_overlap(scenes):
 
 
 def sides(store):
-    chosen = splits.choose(open_store(store), "q", load_config(settings={"holdout": 0.3}))
+    chosen = splits.Splits(open_store(store), "q", load_config(settings={"holdout": 0.3}))
     return chosen.train, chosen.val
 
 

@@ -18,8 +18,9 @@ import pytest
 import torch
 from support import extract, same_weights, train, wait_until
 
-from vqa import VqaError, hardware, sharing
+from vqa import VqaError
 from vqa.data import locks
+from vqa.runtime import machine, sharing
 
 
 @pytest.mark.parametrize(
@@ -39,12 +40,12 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, membership, 
     for name, text in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(hardware, "CGROUPS", tmp_path)
-    monkeypatch.setattr(hardware, "MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(machine, "CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "process_cpu_count", lambda: 64)
     before = torch.get_num_threads()
     with sharing.computing():
-        assert (hardware.cores(), torch.get_num_threads()) == (expected, min(before, expected))
+        assert (machine.cores(), torch.get_num_threads()) == (expected, min(before, expected))
     assert torch.get_num_threads() == before
 
 

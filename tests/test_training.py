@@ -11,15 +11,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import DEVICES, TINY_MODEL, extract, same_weights, train
+from support import DEVICES, NO_CHANCE, TINY_MODEL, extract, same_weights, train
 
 import vqa
 from vqa import VqaError, open_store
 from vqa.data.metric import OFFICIAL, TEXT
-from vqa.trainer import loop, splits, text
-from vqa.trainer.config import load_config
-from vqa.trainer.grids import Grids
-from vqa.trainer.run import Run
+from vqa.data.splits import Splits
+from vqa.data.words import vocabularies as text
+from vqa.trainer.fitting import loop
+from vqa.trainer.runs.run import Run
+from vqa.trainer.settings import load_config
 
 
 def test_soft_targets_follow_the_official_score():
@@ -76,46 +77,73 @@ def test_best_and_last_are_both_kept(store, monkeypatch):
     train(store, "two", "vqa2", epochs=2, **steady)
     scores = iter([10, 30, 20])
     monkeypatch.setattr(
-        "vqa.trainer.loop.Marker.summarise", lambda *_: {"accuracy": next(scores), "top5": 0, "questions": 1}
+        "vqa.trainer.fitting.loop.Scorer.accuracy",
+        lambda *_: next(scores),
     )
     assert train(store, "three", "vqa2", epochs=3, **steady)["best_epoch"] == 2
     torch.testing.assert_close(load_file("three/best.safetensors"), load_file("two/last.safetensors"))
     assert not same_weights("three/best.safetensors", "three/last.safetensors")
 
 
-def test_features_kept_on_the_device_give_the_same_model(store, monkeypatch):
-    def kept(*arguments):  # training itself asks for this only on a GPU
-        grids = Grids(*arguments)
-        grids.keep_on_device()
-        return grids
-
-    monkeypatch.setattr("vqa.trainer.train.Grids", kept)
-    for name, fits in [("streamed", False), ("resident", True)]:
-        monkeypatch.setattr("vqa.trainer.grids._fits", lambda *_, fits=fits: fits)
-        train(store, name, "vqa2", precision="fp32")
-    torch.testing.assert_close(
-        load_file("resident/last.safetensors"), load_file("streamed/last.safetensors"), atol=1e-3, rtol=0
+def test_the_schedule_rises_for_a_tenth_of_the_run_and_then_falls_in_a_line():
+    cycle, steady = (
+        load_config(settings={"learning_rate": 0.9, "schedule": s}) for s in ("one-cycle", "constant")
     )
+    rates = [loop.learning_rate(cycle, step, 100) for step in (1, 5, 10, 11, 56, 100)]
+    assert rates == pytest.approx([0.09, 0.45, 0.9, 0.9, 0.45, 0.01])
+    assert {loop.learning_rate(steady, step, 100) for step in (1, 50, 100)} == {0.9}
 
 
-@pytest.mark.gpu
-def test_features_pooled_once_on_the_gpu_give_the_same_losses(store, monkeypatch):
-    train(store, "resident", "vqa2")
-    monkeypatch.setattr("vqa.trainer.grids.SPARE_SHARE", 1)
-    train(store, "streamed", "vqa2")
-    resident, streamed = ([r["loss"] for r in Run.open(name).history] for name in ("resident", "streamed"))
-    assert resident == pytest.approx(streamed, rel=0.01)
+@pytest.mark.parametrize("plain", [False, True])
+def test_training_is_torchs_adamw_on_that_schedule_and_saves_the_moving_average(store, plain):
+    """Against a loop of one's own, on `vqa.Loader`: 18 steps, of which the average remembers a quarter."""
+    chosen = (
+        TINY_MODEL
+        | NO_CHANCE
+        | {"weight_decay": 0.3, "average_weights": 0.25, "learning_rate": 0.001, "glimpses": 1}
+    )
+    vqa.train(store, "vqa2", set=chosen, epochs=2, out="run", device="cpu", plain=plain)
+    loader = vqa.Loader(store, "vqa2", batch_size=16)
+    torch.manual_seed(0)
+    model = vqa.Hybrid(loader.sizes, load_config(settings=chosen))
+    matrices, others = ([p for p in model.parameters() if (p.ndim > 1) == kind] for kind in (True, False))
+    adam = torch.optim.AdamW(
+        [{"params": matrices, "weight_decay": 0.3}, {"params": others, "weight_decay": 0}]
+    )
+    mean = {name: 0 * weight for name, weight in model.state_dict().items()}
+    for step, batch in enumerate([*loader, *loader], 1):
+        for group in adam.param_groups:
+            group["lr"] = 0.001 * min(1, step / 1.8, (19 - step) / 16.2)
+        adam.zero_grad()
+        torch.nn.functional.cross_entropy(model(batch).logits, batch.targets).backward()
+        adam.step()
+        mean = {
+            name: mean[name] + (w - mean[name]) / min(step, 4.5) for name, w in model.state_dict().items()
+        }
+    saved = load_file("run/last.safetensors")
+    for weights in (saved, mean):  # the softmax ignores it, so its gradient is rounding, which Adam magnifies
+        del weights["mixing.spatial.score.bias"]
+    torch.testing.assert_close(saved, mean, atol=3e-5, rtol=0)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
-    "changes", [{}, {"fusion": "mutan", "self_attention": True}, {"question_only": True}]
+    ("questions", "batch_size", "epochs", "weight_decay", "image_dropout"),
+    [
+        (10, 32, 100, 3, 0.7),
+        (1_024, 64, 25, 3, 0.7),
+        (6_400, 128, 12, 2, 0.7),
+        (50_000, 512, 12, 1.0204, 0.5),
+        (443_757, 512, 12, 0.1153, 0.5),
+    ],
 )
-def test_replayed_steps_give_the_model_of_launched_ones(store, monkeypatch, changes):
-    train(store, "replayed", "vqa2", **changes)
-    monkeypatch.setattr("vqa.trainer.gradients.Replay", lambda function: function)
-    train(store, "launched", "vqa2", **changes)
-    assert same_weights("replayed/last.safetensors", "launched/last.safetensors")
+def test_settings_scale_with_the_data_as_documented(
+    questions, batch_size, epochs, weight_decay, image_dropout
+):
+    config = load_config().scaled_to(questions)
+    assert (config.batch_size, config.epochs) == (batch_size, epochs)
+    assert (config.weight_decay, config.image_dropout) == (weight_decay, image_dropout)
+    given = load_config(settings={"batch_size": 7, "epochs": 1, "weight_decay": 0, "image_dropout": 0})
+    assert given.scaled_to(questions) == given
 
 
 def test_a_run_is_never_overwritten_and_resumes_only_as_it_began(own_store, tmp_path):
@@ -172,7 +200,7 @@ def images(table):
 
 
 def test_without_a_val_split_whole_training_images_are_held_out(store):
-    chosen, again = (splits.choose(open_store(store), "cocoqa", load_config(seed=seed)) for seed in (0, 1))
+    chosen, again = (Splits(open_store(store), "cocoqa", load_config(seed=seed)) for seed in (0, 1))
     assert images(chosen.val) == images(again.val)
     assert (len(images(chosen.val)), len(images(chosen.train) | images(chosen.val))) == (5, 48)
     assert not images(chosen.val) & images(chosen.train)
@@ -186,7 +214,7 @@ def test_training_on_train_and_val_still_validates(store):
 
 def test_an_evaluated_image_never_enters_through_another_set(own_store, tmp_path):
     extract(made.visual_genome(tmp_path / "vg"), own_store)
-    chosen = splits.choose(
+    chosen = Splits(
         open_store(own_store), "cocoqa", load_config(settings=["extra_datasets=vqa2,visual-genome"])
     )
     assert not images(chosen.val) & images(chosen.train)

@@ -198,7 +198,7 @@ def test_open_clips_file_loads_by_its_hub_name_twice(monkeypatch, tmp_path):
         state |= {} if "head" in key else {f"visual.{key}": value.squeeze() if "embedding" in key else value}
     save_file(state, file := tmp_path / "open_clip_model.safetensors")
     monkeypatch.setattr(
-        "vqa.hub.try_to_load_from_cache", lambda _, wanted, **k: wanted == file.name and str(file)
+        "vqa.runtime.hub.try_to_load_from_cache", lambda _, wanted, **k: wanted == file.name and str(file)
     )
     assert [
         extract("in", "s", backbone=name, weights=None, size=224, **EXACT)["extracted"] for _ in range(2)

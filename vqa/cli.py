@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections import Counter
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,14 +14,11 @@ lazy from importlib import metadata
 import typer
 from typer import Argument, Option
 from typer.core import TyperCommand
-lazy from msgspec import to_builtins
 
 import vqa
-from vqa.errors import Stopped, VqaError, explain
-lazy from vqa import display
-lazy from vqa.app import overlay
-lazy from vqa.progress import say, warn
-lazy from vqa.trainer.config import load_config
+from vqa.runtime.errors import Stopped, VqaError, explain
+lazy from vqa.app import display
+lazy from vqa.runtime.progress import say, warn
 
 _NUMBERS = {"epochs", "grid", "limit", "port", "seed", "seeds", "size", "top", "workers"}
 
@@ -50,7 +48,18 @@ app = typer.Typer(
 command = partial(app.command, cls=_Command)
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, rocm or mps.")]
+Plain = Annotated[bool, Option("--plain", help="Plain PyTorch only: swap no fast block in.")]
+Model = Annotated[
+    str | None,
+    Option(metavar="NAME|FILE.py:CLASS", help="hybrid, saaa, mcan or your own.  [default: hybrid]"),
+]
+Models = Annotated[
+    list[str] | None,
+    Option(
+        "--model", metavar="FILE.py:CLASS", help="The class of a run with a model of its own. Repeatable."
+    ),
+]
 Workers = Annotated[
     int | None, Option(help="Local Dask workers. By default, one a GPU or share of the cores.")
 ]
@@ -70,7 +79,7 @@ Weights = Annotated[str | None, Option(metavar="FILE", help="A local copy of the
 Limit = Annotated[int | None, Option(help="Use only a sample of this many images, and their questions.")]
 
 
-def _print(view: str, result: dict[str, Any], as_json: bool) -> None:
+def _print(view: str, result: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result), flush=True)
     else:
@@ -129,6 +138,7 @@ def extract(
     ] = None,
     std: Annotated[str | None, Option(metavar="R,G,B", help="Their deviation, likewise.")] = None,
     device: Device = "auto",
+    plain: Plain = False,
     workers: Workers = None,
     scheduler: Scheduler = None,
     limit: Limit = None,
@@ -152,6 +162,7 @@ def extract(
         mean=mean,
         std=std,
         device=device,
+        plain=plain,
         workers=workers,
         scheduler=scheduler,
         limit=limit,
@@ -169,7 +180,7 @@ def info(
     as_json: Json = False,
 ) -> None:
     """Show a store's recipe, counts, size and completeness."""
-    result = vqa.open_store(store).info(verify)
+    result = vqa.info(store, verify)
     _print("info", result, as_json)
     raise typer.Exit(1 if result["damaged_chunks"] or (verify and not result["complete"]) else 0)
 
@@ -178,6 +189,7 @@ def info(
 def train(
     features: Annotated[Path | None, Option(metavar="STORE", help="[default: feats.zarr]")] = None,
     dataset: Dataset = None,
+    model: Model = None,
     config: Preset = None,
     settings: Settings = None,
     epochs: Epochs = None,
@@ -185,6 +197,7 @@ def train(
     out: Annotated[Path | None, Option(metavar="RUN", help="By default, a new folder under runs/.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run at --out, or the latest one.")] = False,
     device: Device = "auto",
+    plain: Plain = False,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also write TensorBoard logs.")] = False,
     as_json: Json = False,
 ) -> None:
@@ -194,11 +207,13 @@ def train(
         dataset,
         config,
         settings or [],
+        model=model,
         epochs=epochs,
         seed=seed,
         out=out,
         resume=resume,
         device=device,
+        plain=plain,
         tensorboard=tensorboard,
     )
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0":
@@ -209,10 +224,11 @@ def train(
 def show_config(
     preset: Annotated[str, Argument(metavar="PRESET|FILE")] = "default",
     settings: Settings = None,
+    model: Model = None,
     as_json: Json = False,
 ) -> None:
     """Print every setting of a preset or file, as TOML."""
-    _print("config", to_builtins(load_config(preset, settings or [])), as_json)
+    _print("config", vqa.config(preset, settings or [], model=model), as_json)
 
 
 @command("eval")
@@ -222,11 +238,19 @@ def evaluate(
     features: Features = None,
     dataset: Dataset = None,
     wups: Annotated[bool | None, Option(help="Add WUPS. By default, for DAQUAR if WordNet is there.")] = None,
+    models: Models = None,
     device: Device = "auto",
+    plain: Plain = False,
     as_json: Json = False,
 ) -> None:
     """Score a run's best checkpoint."""
-    _print("scores", vqa.evaluate(runs, split, features, dataset=dataset, wups=wups, device=device), as_json)
+    _print(
+        "scores",
+        vqa.evaluate(
+            runs, split, features, dataset=dataset, model=models, wups=wups, device=device, plain=plain
+        ),
+        as_json,
+    )
 
 
 @command()
@@ -246,11 +270,17 @@ def submit(
     out: Annotated[Path, Option(metavar="FILE", help="The results file to write.")],
     features: Features = None,
     dataset: Dataset = None,
+    models: Models = None,
     device: Device = "auto",
+    plain: Plain = False,
     as_json: Json = False,
 ) -> None:
     """Write a checked results file for the evaluation server."""
-    _print("submit", vqa.submit(runs, split, out, features, dataset=dataset, device=device), as_json)
+    _print(
+        "submit",
+        vqa.submit(runs, split, out, features, dataset=dataset, model=models, device=device, plain=plain),
+        as_json,
+    )
 
 
 @command()
@@ -303,32 +333,30 @@ def predict(
     images: Annotated[Path | None, Option(metavar="DIR", help="Where the table's images are.")] = None,
     out: Annotated[Path | None, Option(metavar="FILE.csv", help="Where the table's answers go.")] = None,
     weights: Weights = None,
+    models: Models = None,
     device: Device = "auto",
+    plain: Plain = False,
     as_json: Json = False,
 ) -> None:
     """Ask about a picture. Several runs answer as an ensemble."""
     count = next((n for n, word in enumerate(arguments) if n and not os.path.isdir(word)), len(arguments))  # noqa: PTH112
-    runs, rest = arguments[:count], arguments[count:]
-    if (table and (rest or attention or choice)) or (not table and (len(rest) < 2 or images or out)):
-        raise VqaError(
-            'Write either: vqa predict RUN IMAGE "QUESTION", or: vqa predict RUN --table FILE --out FILE.csv'
-        )
-    if attention:
-        overlay.require_free(attention)
-    model = vqa.load_run(runs, weights, device)
-    if table:
-        asked = model.ask_table(table, images, out, top)
-    else:
-        image, *questions = rest
-        answered = model.ask_many(image, questions, [choice] * len(questions), top)
-        asked = [
-            {"image": image, "question": question, "answers": [answer._asdict() for answer in answers]}
-            for question, answers in zip(questions, answered, strict=True)
-        ]
-        if attention:
-            overlay.save(model.draw(image, *questions), attention)
-    files = {"out": out and str(out), "attention": attention and str(attention)}
-    _print("predict", {"answers": asked[0]["answers"], "questions": asked, **files}, as_json)
+    runs, image, questions = arguments[:count], next(iter(arguments[count:]), None), arguments[count + 1 :]
+    result = vqa.predict(
+        runs,
+        image,
+        questions,
+        attention=attention,
+        choice=choice,
+        top=top,
+        table=table,
+        images=images,
+        out=out,
+        model=models,
+        weights=weights,
+        device=device,
+        plain=plain,
+    )
+    _print("predict", result, as_json)
 
 
 @command()
@@ -337,11 +365,17 @@ def report(
     out: Annotated[Path, Option(metavar="FILE.html")] = Path("report.html"),
     split: Split = "val",
     features: Features = None,
+    models: Models = None,
     device: Device = "auto",
+    plain: Plain = False,
     as_json: Json = False,
 ) -> None:
     """Compare runs on one self-contained page."""
-    _print("report", vqa.report(runs, out, split=split, features=features, device=device), as_json)
+    _print(
+        "report",
+        vqa.report(runs, out, split=split, features=features, model=models, device=device, plain=plain),
+        as_json,
+    )
 
 
 @command()
@@ -350,7 +384,9 @@ def serve(
     host: Annotated[str, Option(help="Anything but loopback lets others on the network in.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     weights: Weights = None,
+    models: Models = None,
     device: Device = "auto",
+    plain: Plain = False,
     as_json: Json = False,
 ) -> None:
     """Open a local page to ask on."""
@@ -358,7 +394,15 @@ def serve(
     def ready(url: str) -> None:
         print(json.dumps({"url": url}) if as_json else f"Open {url} (Ctrl-C stops the server)", flush=True)
 
-    vqa.serve(runs, host, port, weights=weights, device=device, ready=ready)
+    vqa.serve(runs, host, port, model=models, weights=weights, device=device, plain=plain, ready=ready)
+
+
+@command()
+def doctor(device: Device = "auto", as_json: Json = False) -> None:
+    """Show this machine's devices, and check the fast paths and both stages on it."""
+    result = vqa.doctor(device)
+    _print("doctor", result, as_json)
+    raise typer.Exit(0 if result["ok"] else 1)
 
 
 @command()

@@ -7,25 +7,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 import torch
 
-from vqa import cluster
 from vqa.app.charts import ablation_chart
-from vqa.data import caveats
+from vqa.data import splits
+from vqa.data.caveats import Caveats
 from vqa.data.files import AnyPath, read_json, write_csv, write_json
 from vqa.data.locks import exclusive
 from vqa.data.questions import metric_of
 from vqa.data.recipe import Recipe
 from vqa.data.store import Store
-from vqa.errors import VqaError, at_least_one, explained
-from vqa.progress import bar, say, silence
-from vqa.sharing import callers_state_kept
-from vqa.trainer import splits
-from vqa.trainer.config import Config, Settings, load_config
-from vqa.trainer.evaluate import evaluate
+from vqa.runtime import backends, cluster
+from vqa.runtime.errors import VqaError, at_least_one, explained
+from vqa.runtime.progress import bar, say, silence
+from vqa.runtime.sharing import callers_state_kept
+from vqa.trainer.config import Config
+from vqa.trainer.evaluation.evaluate import evaluate
+from vqa.trainer.settings import Settings, load_config
 from vqa.trainer.train import train
 
 STUDY, RESULT = "study.json", "result.json"
@@ -33,8 +34,35 @@ BYTES_PER_WORKER = 4e9
 _one_at_a_time = threading.Lock()  # each run has all of its worker's cores
 
 
-def variants() -> Iterator[tuple[str, dict[str, Any]]]:
-    plain = {"fusion": "mlb", "attention": "none", "self_attention": False, "question_only": False}
+class Variant(TypedDict):
+    fusion: str
+    attention: str
+    self_attention: bool
+    question_only: bool
+
+
+class Row(Variant):
+    name: str
+    accuracy: float
+    accuracy_std: float | None
+    top5: float
+    top5_std: float | None
+    seeds: int
+    runs: list[str]
+
+
+class Ablation(Caveats):
+    rows: list[Row]
+    dataset: str
+    split: str
+    questions: int
+    trained: int
+    csv: str
+    chart: str
+
+
+def variants() -> Iterator[tuple[str, Variant]]:
+    plain: Variant = {"fusion": "mlb", "attention": "none", "self_attention": False, "question_only": False}
     yield "question-only", plain | {"question_only": True}
     for fusion in ("mlb", "mutan"):
         yield f"{fusion}-none", plain | {"fusion": fusion}
@@ -73,7 +101,7 @@ def _train_and_score(study: Study, config: Config, folder: Path) -> Path:
             resumable=False,
         )
         scored = evaluate(folder, study.split, _store(study), wups=False, device=study.device)
-    write_json(folder / RESULT, trained | scored | {"scored": study.scored})
+    write_json(folder / RESULT, {**trained, **scored, "scored": study.scored})
     return folder
 
 
@@ -101,14 +129,26 @@ def _require_same_study(path: Path, described: dict[str, Any]) -> None:
         raise VqaError(f"{path} exists and is not an ablation. Choose another --out.")
 
 
-def _row(name: str, changes: dict[str, Any], folders: list[Path]) -> dict[str, Any]:
+def _row(name: str, variant: Variant, folders: list[Path]) -> Row:
     results = [read_json(folder / RESULT) for folder in folders]
-    row = {"name": name, **changes, **({"fusion": "none"} if changes["question_only"] else {})}
-    for key in ("accuracy", "top5"):
-        values = [result[key] for result in results]
-        row[key] = round(statistics.fmean(values), 2)
-        row[f"{key}_std"] = round(statistics.stdev(values), 2) if len(values) > 1 else None
-    return row | {"seeds": len(folders), "runs": list(map(str, folders))}
+
+    def mean(key: str) -> float:
+        return round(statistics.fmean(result[key] for result in results), 2)
+
+    def spread(key: str) -> float | None:
+        return round(statistics.stdev(result[key] for result in results), 2) if len(results) > 1 else None
+
+    return {
+        "name": name,
+        **variant,
+        "fusion": "none" if variant["question_only"] else variant["fusion"],
+        "accuracy": mean("accuracy"),
+        "accuracy_std": spread("accuracy"),
+        "top5": mean("top5"),
+        "top5_std": spread("top5"),
+        "seeds": len(folders),
+        "runs": list(map(str, folders)),
+    }
 
 
 @explained
@@ -125,19 +165,18 @@ def ablate(
     device: str = "auto",
     workers: int | None = None,
     scheduler: str | None = None,
-) -> dict[str, Any]:
+) -> Ablation:
     """Train and score 13 variants of one config. Run again, it does only what is missing."""
     at_least_one(seeds=seeds, workers=workers)
     base, store, path = load_config(config, set, epochs=epochs), Store(features), Path(out).absolute()
     dataset = store.choose(dataset)
     split = splits.final_split(store.questions(dataset))
-    chosen = splits.choose(store, dataset, base)
-    fingerprint = chosen.fingerprint(store)
-    asked = splits.as_trained(store, dataset, split, base, chosen.held_out)
+    chosen = splits.Splits(store, dataset, base)
+    fingerprint, asked = chosen.fingerprint(), chosen.named(split)
     scored = splits.fingerprint(store, asked, columns=("question", "answers", "choices", "group"))
-    scored += f" {metric_of(asked).name} {splits.left_out(store, dataset, split, base, chosen.held_out)}"
+    scored += f" {metric_of(asked).name} {chosen.left_out(split)}"
     study = Study(
-        store.path, dataset, split, fingerprint, scored, device if scheduler else device.partition(":")[0]
+        store.path, dataset, split, fingerprint, scored, device if scheduler else backends.for_worker(device)
     )
     table = {
         name: changes
@@ -170,7 +209,7 @@ def ablate(
                     advance(1)
         rows = [_row(name, table[name], [path / f"{name}-seed{n}" for n in numbers]) for name in table]
         columns = [column for column in rows[0] if column != "runs"]
-        write_csv(path / "ablation.csv", columns, ([row[column] for column in columns] for row in rows))
+        write_csv(path / "ablation.csv", columns, ([dict(row)[column] for column in columns] for row in rows))
         ablation_chart(
             rows, f"{dataset} {split}: mean and standard deviation of {seeds} seeds", path / "ablation.png"
         )
@@ -179,7 +218,9 @@ def ablate(
         "rows": rows,
         "dataset": dataset,
         "split": split,
-        **{key: first[key] for key in ("questions", *caveats.KEYS)},
+        "questions": first["questions"],
+        "overlap": first["overlap"],
+        "left_out_by_limit": first["left_out_by_limit"],
         "trained": len(calls),
         "csv": str(path / "ablation.csv"),
         "chart": str(path / "ablation.png"),

@@ -3,6 +3,7 @@
 import base64
 import io
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from vqa.data.files import replacing
-from vqa.progress import printable
+from vqa.runtime.progress import printable
 
 _STYLE: Any = {
     "text.parse_math": False,  # a run called $x$ is text
@@ -26,7 +27,7 @@ _STYLE: Any = {
 
 
 @matplotlib.rc_context(_STYLE)
-def learning_curves(histories: dict[str, list[dict[str, Any]]]) -> str:
+def learning_curves(histories: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
     """An SVG, as a data URL."""
     figure = Figure(figsize=(10.5, 3.2 + 0.22 * (len(histories) // 3)), layout="constrained")
     titles = {"loss": "Training loss", "accuracy": "Validation accuracy, %", "top5": "Validation top-5, %"}
@@ -44,7 +45,7 @@ def learning_curves(histories: dict[str, list[dict[str, Any]]]) -> str:
 
 
 @matplotlib.rc_context(_STYLE)
-def ablation_chart(rows: list[dict[str, Any]], title: str, path: Path) -> None:
+def ablation_chart(rows: Sequence[Mapping[str, Any]], title: str, path: Path) -> None:
     figure = Figure(figsize=(10, 5), layout="constrained")
     figure.suptitle(printable(title))
     colours = {"mlb": "#2563eb", "mutan": "#ea580c", "none": "#6b7280"}

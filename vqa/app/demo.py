@@ -2,12 +2,11 @@
 
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
 
-from vqa.data import caveats
+from vqa.data.caveats import Caveats
 from vqa.data.files import AnyPath
 from vqa.pipeline.extract import extract
-lazy from vqa.app.report import report
+lazy from vqa.app.report import Sample, report
 lazy from vqa.trainer.train import train
 
 WEIGHTS = "timm/resnet18.a1_in1k"
@@ -26,9 +25,19 @@ SETTINGS = {
 SAMPLES = 6
 
 
+class Demo(Caveats):
+    accuracy: float
+    top5: float
+    questions: int
+    samples: list[Sample]
+    store: str
+    run: str
+    report: str
+
+
 def demo(
     out: AnyPath = "vqa-demo", *, weights: str | None = None, limit: int | None = None, device: str = "auto"
-) -> dict[str, Any]:
+) -> Demo:
     """Run again, it reuses what `out` holds."""
     folder, pictures = Path(out), Path(str(files("easy_vqa"))) / "data"
     store, run = folder / "feats.zarr", folder / (f"run-{limit}" if limit else "run")
@@ -40,9 +49,13 @@ def demo(
     page = report([run], folder / "report.html", split="test", device=device)
     scored = page["runs"][0]
     return {
-        **{key: scored[key] for key in ("accuracy", "top5", "questions", *caveats.KEYS)},
+        "accuracy": scored["accuracy"],
+        "top5": scored["top5"],
+        "questions": scored["questions"],
+        "overlap": scored["overlap"],
+        "left_out_by_limit": scored["left_out_by_limit"],
         "samples": [
-            sample | {"image": str(pictures / sample["image"])} for sample in scored["samples"][:SAMPLES]
+            {**sample, "image": str(pictures / sample["image"])} for sample in scored["samples"][:SAMPLES]
         ],
         "store": str(store),
         "run": str(run),

@@ -6,14 +6,14 @@ import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TypedDict
 
 import requests
 
 from vqa.data.files import AnyPath, read_json, write_json
 from vqa.data.locks import exclusive
-from vqa.errors import VqaError, explained, listed, one_of, some
-from vqa.progress import bar, say, warn
+from vqa.runtime.errors import VqaError, explained, listed, one_of, some
+from vqa.runtime.progress import bar, say, warn
 
 COCO = "http://images.cocodataset.org/zips"
 VQA = "https://s3.amazonaws.com/cvmlp/vqa/mscoco/vqa"
@@ -127,6 +127,12 @@ def _require_room(folder: Path, needed: int) -> None:
         )
 
 
+class Downloaded(TypedDict):
+    folder: str
+    downloaded: list[str]
+    bytes: int
+
+
 @explained
 def download(
     dataset: str,
@@ -136,7 +142,7 @@ def download(
     images: bool = True,
     mirror: str | None = None,
     confirm: Callable[[], object] | None = None,
-) -> dict[str, Any]:
+) -> Downloaded:
     """Fetch and unpack into `folder`, resuming what was broken off. `confirm` runs once the size is shown."""
     urls = {
         url.rpartition("/")[2]: url

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageFilter, PngImagePlugin
 
 from vqa.data.files import replacing, require_replaceable
-from vqa.errors import VqaError
+from vqa.runtime.errors import VqaError
 
 LARGEST = 800  # pixels on a panel's longer side
 SMALLEST = 256
@@ -16,12 +16,11 @@ GAP = 6
 SIGNATURE = "Attention, drawn by vqa predict"
 
 
-def on_cells(attention: np.ndarray, side: int) -> np.ndarray:
-    """glimpses x windows to glimpses x side x side: each window's share, spread over its cells."""
-    window = np.arange(side) // 2
-    cells = np.bincount(window)[window]
-    square = attention.reshape(-1, window[-1] + 1, window[-1] + 1)
-    return square[:, window][:, :, window] / np.outer(cells, cells)
+def shares(attention: np.ndarray) -> np.ndarray:
+    """glimpses x h x w, of any scale, as weights that sum to 1 in each glimpse."""
+    weights = np.nan_to_num(attention.astype(float), posinf=0, neginf=0)
+    weights -= np.minimum(0, weights.min((1, 2), keepdims=True)) - 1e-30
+    return (weights / weights.sum((1, 2), keepdims=True)).astype(np.float32)
 
 
 def panel(picture: Image.Image, weights: np.ndarray) -> Image.Image:

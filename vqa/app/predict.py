@@ -4,9 +4,10 @@ import io
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
+import pyarrow as pa
 import torch
 from PIL import Image
 from torch import Tensor
@@ -17,23 +18,49 @@ from vqa.data.linking import Linker
 from vqa.data.questions import require_question
 from vqa.data.readers import cells, rows
 from vqa.data.readers import table as tables
-from vqa.errors import VqaError, at_least_one, explained, listed, some
-from vqa.hardware import cores, pick_device
+from vqa.data.scorer import Answer
 from vqa.pipeline.decode import Seen, as_seen, decode, from_array, open_image_file
 from vqa.pipeline.encoder import NOT_FINITE, Encoder, resize
 from vqa.pipeline.find import scan
 from vqa.pipeline.weights import locate_for
-from vqa.progress import bar
-from vqa.sharing import computing
-from vqa.trainer.evaluate import Runs, common_metric, open_runs
-from vqa.trainer.model.answer import Choices
-from vqa.trainer.model.network import Inputs
-from vqa.trainer.ranking import Answer, rank
-from vqa.trainer.scoring import BATCH_SIZE
-from vqa.trainer.text import Ragged
+from vqa.runtime import backends
+from vqa.runtime.errors import VqaError, at_least_one, explained, listed, some
+from vqa.runtime.machine import cores
+from vqa.runtime.progress import bar
+from vqa.runtime.sharing import computing
+from vqa.trainer.evaluation.evaluate import common_metric
+from vqa.trainer.evaluation.ranking import rank
+from vqa.trainer.loader.examples import assemble
+from vqa.trainer.model.output import Choices, Output
+from vqa.trainer.runs.calls import call, distribution
+from vqa.trainer.runs.models import Models
+from vqa.trainer.runs.run import Runs, open_runs
 
 Picture = AnyPath | bytes | Image.Image | np.ndarray
 PICTURES_REMEMBERED = 4
+
+
+class Ranked(TypedDict):
+    answer: str
+    probability: float
+
+
+class Asked(TypedDict):
+    image: str | None
+    question: str
+    answers: list[Ranked]
+
+
+class Prediction(TypedDict):
+    answers: list[Ranked]  # to the first question
+    questions: list[Asked]
+    out: str | None
+    attention: str | None
+
+
+def _asked(image: object, question: str, answers: list[Answer]) -> Asked:
+    ranked = [Ranked(answer=answer, probability=probability) for answer, probability in answers]
+    return {"image": str(image) if is_path(image) else None, "question": question, "answers": ranked}
 
 
 def _contents(image: AnyPath | bytes) -> bytes:
@@ -62,14 +89,21 @@ def _choices(given: Any, questions: int) -> Choices:
 class Model:
     """A run, or an ensemble of runs, with the backbone that made its features."""
 
-    def __init__(self, runs: Runs, weights: AnyPath | None = None, device: str = "auto") -> None:
-        self.runs, self.device = open_runs(runs), pick_device(device)
-        self._networks = [run.trained(self.device) for run in self.runs]
+    def __init__(
+        self,
+        runs: Runs,
+        weights: AnyPath | None = None,
+        device: str = "auto",
+        model: Models = None,
+        plain: bool = False,
+    ) -> None:
+        self.runs, self.backend = open_runs(runs, model), backends.choose(device, plain)
+        self._networks = [run.trained(self.backend) for run in self.runs]
         self._encoders = {
             recipe: Encoder(
                 recipe,
                 locate_for(recipe, str(weights) if weights else None),
-                self.device,
+                self.backend,
                 min(torch.get_num_threads(), cores()),
             )
             for recipe in {run.recipe for run in self.runs}
@@ -93,7 +127,7 @@ class Model:
         for recipe, encoder in self._encoders.items():
             if (parts := encoder([resize(pictures[recipe.checked], recipe.size)])[0]) is None:
                 raise VqaError(NOT_FINITE)
-            stored[recipe] = [torch.from_numpy(part[None]).to(self.device) for part in parts]
+            stored[recipe] = [self.backend.upload(part[None]) for part in parts]
         picture = pictures[self._stretches[-1]]
         picture.thumbnail((overlay.LARGEST, overlay.LARGEST))
         return picture, [stored[run.recipe] for run in self.runs]
@@ -110,14 +144,17 @@ class Model:
             raise VqaError(f"Cannot read {name}: {getattr(error, 'strerror', None) or error}.") from error
 
     @torch.no_grad()
-    def _forward(self, image: Picture, questions: list[str]) -> list[tuple[Tensor, Tensor | None]]:
+    def _forward(self, image: Picture, questions: list[str]) -> list[Output]:
         for question in questions:
             require_question(question, "Cannot answer")
-        outputs, image_of = [], np.zeros(len(questions), np.int64)
+        self.backend.enter()
+        outputs, rows = [], np.arange(len(questions))
+        table = pa.table({"question_id": rows, "question": questions})
         for run, network, stored in zip(self.runs, self._networks, self._look(image)[1], strict=True):
-            asked = run.encode(questions, remember=False)
-            asked = asked.padded() if isinstance(asked, Ragged) else asked
-            outputs.append(network(Inputs.of(stored, image_of, asked, self.device)))
+            seen = [torch.zeros_like(part) for part in stored] if run.config.question_only else stored
+            batch = assemble(run.lexicon.encode(table, remember=False), rows, seen, 0 * rows, self.backend)
+            with self.backend.repeatable(exact=True):
+                outputs.append(call(network, batch))
         return outputs
 
     @explained
@@ -129,12 +166,14 @@ class Model:
         at_least_one(top=top)
         questions, answered = listed(questions), []
         choices = _choices(choices, len(questions))
-        for start in range(0, len(questions), BATCH_SIZE):
-            batch = list(questions[start : start + BATCH_SIZE])
-            given = choices[start : start + BATCH_SIZE]
+        for start in range(0, len(questions), size := self.backend.answers_at_once):
+            outputs, given = (
+                self._forward(image, list(questions[start : start + size])),
+                choices[start : start + size],
+            )
             distributions = [
-                network.head.distribution(hidden, top, given)
-                for network, (hidden, _) in zip(self._networks, self._forward(image, batch), strict=True)
+                distribution(output, run.vocabulary.answers, top, given)
+                for run, output in zip(self.runs, outputs, strict=True)
             ]
             answered += rank(distributions, given, top, common_metric(self.runs))
         return answered
@@ -149,9 +188,9 @@ class Model:
         """For each glimpse, `h x w` weights over the upright picture that sum to 1."""
         return [
             glimpse
-            for run, (_, attention) in zip(self.runs, self._forward(image, [question]), strict=True)
-            if attention is not None
-            for glimpse in overlay.on_cells(attention[0].cpu().numpy(), run.recipe.grid)
+            for output in self._forward(image, [question])
+            if output.attention is not None
+            for glimpse in overlay.shares(output.attention[0].float().cpu().numpy())
         ]
 
     def picture(self, image: Picture) -> Image.Image:
@@ -163,7 +202,7 @@ class Model:
         glimpses = [self.attention(image, question) for question in questions or [""]]
         if not glimpses[0]:
             raise VqaError(
-                "This run has no spatial attention to draw. Train with attention=spatial, mixed or hybrid."
+                "This run has no spatial attention to draw. Train with attention=spatial, mixed or hybrid, or return some in a vqa.Output."
             )
         return overlay.sheet(self.picture(image), glimpses)
 
@@ -171,7 +210,7 @@ class Model:
     @computing()
     def ask_table(
         self, table: Any, images: AnyPath | None = None, out: AnyPath | None = None, top: int = 5
-    ) -> list[dict[str, Any]]:
+    ) -> list[Asked]:
         """Answer a file or DataFrame of `image` and `question`. Pictures are looked for under `images`, or
         beside the file."""
         if out and Path(out).exists():
@@ -207,13 +246,62 @@ class Model:
         if out:
             lines = ((r.question_id, r.image, r.question, *answered[i][0]) for i, r in enumerate(asked))
             write_csv(Path(out), tables.PREDICTIONS, lines)
-        return [
-            {"image": row.image, "question": row.question, "answers": [a._asdict() for a in answered[index]]}
-            for index, row in enumerate(asked)
-        ]
+        return [_asked(row.image, row.question, answered[index]) for index, row in enumerate(asked)]
 
 
 @explained
-def load_run(path: Runs, weights: AnyPath | None = None, device: str = "auto") -> Model:
+def load_run(
+    path: Runs,
+    weights: AnyPath | None = None,
+    device: str = "auto",
+    *,
+    model: Models = None,
+    plain: bool = False,
+) -> Model:
     """Load a run, or several as an ensemble. The store is not needed."""
-    return Model(path, weights, device)
+    return Model(path, weights, device, model, plain)
+
+
+@explained
+def predict(
+    run: Runs,
+    image: Picture | None = None,
+    questions: Sequence[str] = (),
+    *,
+    attention: AnyPath | None = None,
+    choice: Sequence[str] | None = None,
+    top: int = 5,
+    table: Any = None,
+    images: AnyPath | None = None,
+    out: AnyPath | None = None,
+    model: Models = None,
+    weights: AnyPath | None = None,
+    device: str = "auto",
+    plain: bool = False,
+) -> Prediction:
+    """Answer one or several questions about a picture, or a whole `table`. To ask again and again, use `load_run`."""
+    questions, single = listed(questions), table is None
+    if (
+        (image is None or not questions or images or out)
+        if single
+        else (image is not None or attention or choice)
+    ):
+        raise VqaError(
+            'Write either: vqa predict RUN IMAGE "QUESTION", or: vqa predict RUN --table FILE --out FILE.csv'
+        )
+    if attention:
+        overlay.require_free(Path(attention))
+    loaded = Model(run, weights, device, model, plain)
+    if image is None:
+        asked = loaded.ask_table(table, images, out, top)
+    else:
+        answered = loaded.ask_many(image, questions, [choice] * len(questions), top)
+        asked = [_asked(image, *pair) for pair in zip(questions, answered, strict=True)]
+        if attention:
+            overlay.save(loaded.draw(image, *questions), Path(attention))
+    return {
+        "answers": asked[0]["answers"],
+        "questions": asked,
+        "out": str(out) if out else None,
+        "attention": str(attention) if attention else None,
+    }

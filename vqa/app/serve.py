@@ -8,8 +8,9 @@ from vqa.app import overlay, pages
 from vqa.app.predict import Model
 from vqa.data.files import AnyPath
 from vqa.data.questions import MOST_CHARACTERS
-from vqa.errors import VqaError, explained, optional
-from vqa.trainer.evaluate import Runs
+from vqa.runtime.errors import VqaError, explained, optional
+from vqa.trainer.runs.models import Models
+from vqa.trainer.runs.run import Runs
 
 MOST_UPLOAD_BYTES = 64 << 20
 LOOPBACK = ["127.0.0.1", "localhost"]
@@ -54,13 +55,15 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     *,
+    model: Models = None,
     weights: AnyPath | None = None,
     device: str = "auto",
+    plain: bool = False,
     ready: Callable[[str], object] = print,
 ) -> None:
     """Serve until interrupted. `ready` gets the page's address."""
     waitress = optional("waitress", "serve")
-    app = create_app(Model(run, weights, device), LOOPBACK if host in LOOPBACK else None)
+    app = create_app(Model(run, weights, device, model, plain), LOOPBACK if host in LOOPBACK else None)
     try:
         address = "127.0.0.1" if host in LOOPBACK else host
         server = waitress.create_server(app, host=address, port=port, max_request_body_size=MOST_UPLOAD_BYTES)

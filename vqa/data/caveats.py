@@ -1,9 +1,22 @@
 """What a reader must know about a score, in words."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
-KEYS = ("overlap", "left_out_by_limit")
+
+class Shared(TypedDict):
+    """Counts of scored questions that training had too: the same rows, pictures or groups."""
+
+    rows: int
+    pictures: int
+    groups: int
+
+
+class Caveats(TypedDict):
+    overlap: Shared | None
+    left_out_by_limit: int
+
+
 _OVERLAPS = {
     "rows": "are also in train",
     "pictures": "are about pictures that train has too",

@@ -1,6 +1,6 @@
 """The store as a PyTorch data set, for other people's models."""
 
-from typing import Any
+from typing import TypedDict
 
 import pyarrow.compute as pc
 import torch
@@ -9,11 +9,19 @@ from torch.utils.data import Dataset
 from vqa.data.files import AnyPath
 from vqa.data.questions import SPLITS
 from vqa.data.store import Store
-from vqa.errors import one_of
+from vqa.runtime.errors import one_of
 
 
-class FeatureDataset(Dataset[dict[str, Any]]):
-    """One item a question: `features` (float32, `h x w x c`), `question`, `answers`, `question_id`, `image`."""
+class Item(TypedDict):
+    features: torch.Tensor  # float32, h x w x c
+    question_id: int | str
+    image: str
+    question: str
+    answers: list[str]
+
+
+class FeatureDataset(Dataset[Item]):
+    """One item a question."""
 
     def __init__(self, store: AnyPath, dataset: str | None = None, split: str = "train") -> None:
         one_of(split, SPLITS, "The split")
@@ -25,6 +33,7 @@ class FeatureDataset(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self.table)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        item = {name: self.table[name][index].as_py() for name in self.table.column_names}
-        return {"features": torch.from_numpy(self.store.read([item["image"]])[0]), **item}
+    def __getitem__(self, index: int) -> Item:
+        id_, image, question, answers = (column[index].as_py() for column in self.table.columns)
+        features = torch.from_numpy(self.store.read([image])[0])
+        return Item(features=features, question_id=id_, image=image, question=question, answers=answers)

@@ -14,7 +14,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from vqa.errors import VqaError
+from vqa.runtime.errors import VqaError
 
 AnyPath = str | os.PathLike[str]
 PARTIAL = ".partial"

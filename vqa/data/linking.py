@@ -22,7 +22,7 @@ from vqa.data.picture_names import (
     stem,
 )
 from vqa.data.split_names import splits_in
-from vqa.errors import VqaError, some
+from vqa.runtime.errors import VqaError, some
 
 _ELSEWHERE = re.compile(r"[a-z][\w+.-]*:/+|/+|~\w*/|(?:\.\./)+", re.IGNORECASE)  # a drive, a URL, a root
 

@@ -7,8 +7,8 @@ from pathlib import Path
 lazy from filelock import FileLock, SoftFileLease, Timeout
 
 from vqa.data.files import UNSUPPORTED, is_partial
-from vqa.errors import VqaError
-from vqa.progress import say
+from vqa.runtime.errors import VqaError
+from vqa.runtime.progress import say
 
 LEASE_SECONDS = 15
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, lru_cache
 from statistics import fmean
-from typing import Any
+from typing import Any, TypedDict
 
 lazy import regex
 
@@ -101,12 +101,32 @@ def plain(answer: str) -> str:
 
 
 class Metric:
-    """The official VQA accuracy, of which Eq. 2 is the short form."""
+    """For a user's own table. A subclass says what else makes two answers the same."""
 
-    name = "vqa"
+    name, coarseness = "text", 1  # an ensemble ranks its answers by its members' finest metric
 
     def key(self, answer: str) -> str:
         """Answers with one key are the same answer."""
+        return plain(answer)
+
+    def sheet(self, references: Sequence[str]) -> Sheet:
+        keys = tuple(map(self.key, references))
+        return self.key, keys, self.voted(len(keys), len(set(references)))
+
+    def voted(self, counts: Any, distinct: Any) -> Any:
+        """For arrays of questions, with so many references and distinct spellings: whether those are votes.
+
+        Ten answers are votes, and so are five or more of which some are typed alike. Fewer are alternatives.
+        """
+        return (counts >= 10) | ((counts >= 5) & (distinct < counts))
+
+
+class Official(Metric):
+    """The official VQA accuracy, of which Eq. 2 is the short form."""
+
+    name, coarseness = "vqa", 2
+
+    def key(self, answer: str) -> str:
         return normalise(answer) or _lower(answer)  # "A" and "+" would both match "the"
 
     def sheet(self, references: Sequence[str]) -> Sheet:
@@ -116,47 +136,29 @@ class Metric:
         return read, tuple(map(read, references)), True
 
     def voted(self, counts: Any, distinct: Any) -> Any:
-        """For arrays of questions, with so many references and distinct spellings: whether those are votes."""
         return counts > 0
 
 
-class Text(Metric):
-    """For a user's own table."""
-
-    name = "text"
-
-    def key(self, answer: str) -> str:
-        return plain(answer)
-
-    def sheet(self, references: Sequence[str]) -> Sheet:
-        keys = tuple(map(self.key, references))
-        return self.key, keys, self.voted(len(keys), len(set(references)))
-
-    def voted(self, counts: Any, distinct: Any) -> Any:
-        """Ten answers are votes, and so are five or more of which some are typed alike. Fewer are alternatives."""
-        return (counts >= 10) | ((counts >= 5) & (distinct < counts))
-
-
-class Sets(Text):
+class Sets(Metric):
     """DAQUAR's: an answer is a set of items."""
 
-    name = "set"
+    name, coarseness = "set", 3
 
     def key(self, answer: str) -> str:
         return as_set(answer)
 
 
-class Spelling(Metric):
+class Spelling(Official):
     """What a run of format 1 took for the same answer. Its vocabulary is in these terms."""
 
-    name = "spelling"
+    name, coarseness = "spelling", 0
 
     def key(self, answer: str) -> str:
         text = " ".join(answer.casefold().split())
         return text.removesuffix(".") or text
 
 
-OFFICIAL, TEXT, SETS, SPELLING = Metric(), Text(), Sets(), Spelling()
+OFFICIAL, TEXT, SETS, SPELLING = Official(), Metric(), Sets(), Spelling()
 METRICS = {metric.name: metric for metric in (OFFICIAL, TEXT, SETS, SPELLING)}
 
 
@@ -187,9 +189,16 @@ def group(scores: Iterable[float], kinds: Iterable[str | None]) -> dict[str, lis
     return dict(sorted(groups.items()))
 
 
+class Summary(TypedDict):
+    questions: int
+    accuracy: float
+    per_answer_type: dict[str, float]
+    per_question_type: dict[str, float]
+
+
 def summarise(
     scores: Sequence[float], answer_types: Iterable[str | None], question_types: Iterable[str | None]
-) -> dict[str, Any]:
+) -> Summary:
     return {
         "questions": len(scores),
         "accuracy": percent(scores),

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from vqa.data.metric import METRICS, Metric
-from vqa.errors import VqaError
+from vqa.runtime.errors import VqaError
 
 SPLITS = ("train", "val", "test", "test-dev")
 MOST_CHARACTERS = 1_000  # in a question

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from vqa.errors import VqaError
+from vqa.runtime.errors import VqaError
 
 DTYPES = ("uint8", "float16", "float32")
 PRECISIONS = ("auto", "fp32")

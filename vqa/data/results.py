@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 
@@ -12,12 +12,17 @@ from vqa.data.files import AnyPath
 from vqa.data.questions import as_text
 from vqa.data.readers.official import read_annotations, read_questions
 from vqa.data.readers.source import decode
-from vqa.errors import VqaError, explained, some
+from vqa.runtime.errors import VqaError, explained, some
 
 
 class Result(msgspec.Struct, gc=False):
     question_id: int | str
     answer: Any
+
+
+class Checked(TypedDict):
+    questions: int
+    valid: bool
 
 
 def read_results(path: Path) -> list[Result]:
@@ -50,7 +55,7 @@ def require_valid(
 
 
 @explained
-def check(results: AnyPath, questions: AnyPath) -> dict[str, Any]:
+def check(results: AnyPath, questions: AnyPath) -> Checked:
     """Check a results file against an official questions file, as the server would."""
     given = read_results(Path(results))
     require_valid(
@@ -62,7 +67,7 @@ def check(results: AnyPath, questions: AnyPath) -> dict[str, Any]:
 
 
 @explained
-def score(results: AnyPath, annotations: AnyPath) -> dict[str, Any]:
+def score(results: AnyPath, annotations: AnyPath) -> metric.Summary:
     """The official accuracy of anyone's results file."""
     given, notes = read_results(Path(results)), read_annotations(Path(annotations))
     if not notes or not all(note.answers for note in notes):

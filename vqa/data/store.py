@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import msgspec
 import numpy as np
@@ -19,8 +19,8 @@ from vqa.data.images import DONE, FAILED, PENDING, REMOVED, SKIPPED, Image, read
 from vqa.data.layout import CHUNK_ROWS
 from vqa.data.origin import origin_of, read_set
 from vqa.data.recipe import Recipe
-from vqa.errors import VqaError, explained, listed, some
-from vqa.progress import bar, warn
+from vqa.runtime.errors import VqaError, explained, listed, some
+from vqa.runtime.progress import bar, warn
 
 MOST_MAPPED_CHUNKS = 16_000  # three maps each, under Linux's default limit of 65,530
 WHY_ABSENT = {
@@ -29,6 +29,27 @@ WHY_ABSENT = {
     SKIPPED: "past --limit",
     REMOVED: "removed from its folder",
 }
+
+
+class SetInfo(TypedDict):
+    splits: dict[str, int]
+    without_features: int
+
+
+class StoreInfo(TypedDict):
+    store: str
+    format_version: int
+    recipe: dict[str, Any]
+    images: int
+    pending: int
+    skipped: int
+    removed: int
+    failed: list[str]
+    bytes: int
+    complete: bool
+    verified: bool
+    damaged_chunks: list[int]
+    datasets: dict[str, SetInfo]
 
 
 class DamagedChunk(VqaError):
@@ -209,7 +230,7 @@ class Store:
             self._maps.pop(chunk, None)
         return True
 
-    def info(self, verify: bool = False) -> dict[str, Any]:
+    def info(self, verify: bool = False) -> StoreInfo:
         """Recipe, counts, size and completeness. `verify` reads every row against its checksum."""
         damaged = []
         with bar("Verifying", len(self.chunks), "chunks") as advance, ThreadPoolExecutor(4) as pool:
@@ -217,7 +238,7 @@ class Store:
             for chunk, good in zip(self.chunks, sound, strict=True):
                 damaged += [] if good else [chunk]
                 advance(1)
-        datasets = {}
+        datasets: dict[str, SetInfo] = {}
         for name in self.datasets:
             table = self.questions(name)
             absent = pc.invert(pc.is_in(table["image"], pa.array(self.names, pa.string())))
@@ -230,7 +251,9 @@ class Store:
             "format_version": read_json(self.path / "zarr.json")["attributes"]["format_version"],
             "recipe": msgspec.to_builtins(self.recipe),
             "images": self.states[DONE],
-            **{state: self.states[state] for state in (PENDING, SKIPPED, REMOVED)},
+            "pending": self.states[PENDING],
+            "skipped": self.states[SKIPPED],
+            "removed": self.states[REMOVED],
             "failed": [image.name for image in self.images if image.state == FAILED],
             "bytes": len(self.chunks) * CHUNK_ROWS * sum(array.row_bytes for array in self._arrays),
             "complete": not damaged and not self.states[PENDING] and (self.path / layout.IMAGES).exists(),
@@ -241,5 +264,11 @@ class Store:
 
 
 @explained
-def open_store(path: AnyPath) -> Store:
-    return Store(path)
+def open_store(path: AnyPath | Store) -> Store:
+    return path if isinstance(path, Store) else Store(path)
+
+
+@explained
+def info(store: AnyPath | Store = "feats.zarr", verify: bool = False) -> StoreInfo:
+    """A store's recipe, counts, size and completeness."""
+    return open_store(store).info(verify)

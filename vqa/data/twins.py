@@ -8,7 +8,7 @@ lazy from scipy.sparse import coo_array
 lazy from scipy.sparse.csgraph import connected_components
 lazy from scipy.spatial import KDTree
 
-from vqa.hardware import cores
+from vqa.runtime.machine import cores
 
 SIDE = 12
 COLOUR_SLACK = 4  # in levels of 255, as all that follows

@@ -23,7 +23,7 @@ from vqa.data.images import Image, Outcome, to_table
 from vqa.data.locks import exclusive
 from vqa.data.recipe import Recipe
 from vqa.data.store import Store, read_recipe
-from vqa.errors import VqaError
+from vqa.runtime.errors import VqaError
 
 
 def exists(path: Path) -> bool:

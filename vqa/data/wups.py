@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from vqa.data.metric import members, percent
-from vqa.errors import VqaError, optional
+from vqa.runtime.errors import VqaError, optional
 
 Similarity = Callable[[str, str], float]
 

@@ -18,9 +18,9 @@ from vqa.data.linking import Ambiguous, Linker
 from vqa.data.origin import Origin, moved, origin_of, read_set, stamps, with_origin
 from vqa.data.readers import unread
 from vqa.data.readers.source import Source
-from vqa.errors import some
 from vqa.pipeline.sets import Naming, Request, fingerprint
-from vqa.progress import say, warn
+from vqa.runtime.errors import some
+from vqa.runtime.progress import say, warn
 
 MOST_NAMED = 20
 

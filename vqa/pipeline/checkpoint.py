@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from vqa.errors import VqaError, some
+from vqa.runtime.errors import VqaError, some
 
 State = dict[str, Tensor]
 _AVERAGED = ("/state_dict_ema/", "/model_ema/")  # what timm itself loads, where a checkpoint has it

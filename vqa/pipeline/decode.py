@@ -14,8 +14,8 @@ import numpy as np
 import xxhash
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from vqa.errors import VqaError
-from vqa.sharing import room_for
+from vqa.runtime.errors import VqaError
+from vqa.runtime.sharing import room_for
 
 MOST_PIXELS = 250_000_000
 MOST_BYTES = 1 << 30

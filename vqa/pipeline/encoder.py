@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +12,20 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vqa.data.recipe import Recipe
-from vqa.errors import VqaError
-from vqa.hardware import has_bf16, keep_freed_memory
 from vqa.pipeline import checkpoint, resnet
 from vqa.pipeline.architectures import RESNETS
 from vqa.pipeline.decode import strips
-from vqa.replay import Replay
-from vqa.transfer import download, upload_rows
+from vqa.runtime.backends import Backend
+from vqa.runtime.backends.graphs import GRAPH, Replay
+from vqa.runtime.errors import VqaError, out_of_memory
+from vqa.runtime.machine import keep_freed_memory
 lazy from vqa.pipeline import timm_models
 
-NOT_FINITE = "its features are not finite; check the weights, or use --dtype uint8 or float32"
+NOT_FINITE = (
+    "its features are not finite; check the weights and, if the store's --dtype is float16, use uint8"
+)
+Network = Callable[[Tensor], Tensor]
+Row = list[np.ndarray]
 
 
 def _scaled(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
@@ -49,74 +54,84 @@ def quantise(grids: Tensor) -> list[Tensor]:
 class Encoder:
     """Safe to call from several threads: their copies overlap, and one thread does all the arithmetic."""
 
-    def __init__(self, recipe: Recipe, file: Path | None, device: torch.device, threads: int) -> None:
+    def __init__(self, recipe: Recipe, file: Path | None, backend: Backend, threads: int) -> None:
         keep_freed_memory()
-        self.recipe, self.device = recipe, device
-        # On a CPU, one 448 px image at a time keeps the activations in the cache.
-        self.batch = 32 if device.type == "cuda" else max(1, min(32, 448**2 // recipe.size**2))
-        self._compute = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
-        self._shift = 255 * torch.tensor(recipe.mean, device=device)
-        self._gain = 1 / (255 * torch.tensor(recipe.std, device=device))
+        self.recipe, self.backend = recipe, backend
+        self.batch = max(1, min(32, backend.batch_pixels // recipe.size**2))
+        self._compute = ThreadPoolExecutor(1, initializer=self._enter, initargs=(threads,))
+        self._shift = 255 * torch.tensor(recipe.mean, device=backend.device)
+        self._gain = 1 / (255 * torch.tensor(recipe.std, device=backend.device))
+        self.network, self._wider = self._compute.submit(self._choose, file).result()
         # Some timm models wait for the device, which a graph cannot record.
-        self._replayed = Replay(self._encode_batch) if recipe.backbone in RESNETS else None
-        self.network = self._compute.submit(self._choose, file).result()
+        recordable = recipe.backbone in RESNETS and GRAPH.works(backend)
+        self._replayed = Replay(partial(self._encode_batch, self.network), backend) if recordable else None
 
-    def _build(self, file: Path | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    def _enter(self, threads: int) -> None:
+        self.backend.enter()
+        torch.set_num_threads(threads)
+
+    def _build(self, file: Path | None, dtype: torch.dtype) -> Network:
         name = self.recipe.backbone
         state = checkpoint.select(checkpoint.read(file), self.recipe.weights_at) if file else None
         try:
             if name not in RESNETS:
-                return timm_models.build(self.recipe, state, self.device, dtype)
+                return timm_models.build(self.recipe, state, self.backend, dtype)
             state = resnet.random_weights(name) if state is None else resnet.require_fit(name, state)
         except checkpoint.Misfit as error:
             raise checkpoint.refusal(self.recipe.weights, name, error) from error
-        return resnet.FusedResNet(name, state, self.device, dtype)
+        return resnet.FusedResNet(name, state, self.backend, dtype)
 
     @torch.no_grad()
-    def _choose(self, file: Path | None) -> Callable[[Tensor], Tensor]:
-        on_gpu = self.device.type == "cuda"
-        if on_gpu:
-            torch.cuda.set_device(self.device)
-            torch.backends.cudnn.benchmark = False  # its choice by timing would let reruns differ
-            torch.backends.cudnn.allow_tf32 = self.recipe.precision != "fp32"
-        if self.recipe.precision == "fp32" or not (on_gpu or has_bf16(self.device)):
-            return self._build(file, torch.float32)
-        half = self._build(file, torch.float16 if on_gpu else torch.bfloat16)
-        if not on_gpu and self.recipe.backbone in RESNETS:
-            return half
+    def _choose(self, file: Path | None) -> tuple[Network, Network | None]:
+        """The network to use and, if that can overflow, one that cannot."""
+        if self.recipe.precision == "fp32" or not (dtype := self.backend.inference_half):
+            return self._build(file, torch.float32), None
+        half, narrow = self._build(file, dtype), dtype == torch.float16
+        if not narrow and self.recipe.backbone in RESNETS:
+            return half, None
         # float16 can overflow, and some timm models lose too many digits: compare on a made-up picture.
         full = self._build(file, torch.float32)
         blotches = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
-        probe = F.interpolate(blotches, self.recipe.size, mode="bicubic").to(
-            self.device, memory_format=torch.channels_last
-        )
+        probe = F.interpolate(blotches, self.recipe.size, mode="bicubic")
+        probe = probe.to(self.backend.device, memory_format=torch.channels_last)
         agreement = F.cosine_similarity(half(probe).double().flatten(), full(probe).double().flatten(), 0)
-        return half if agreement >= 0.9995 else full
+        return (half, full if narrow else None) if agreement >= 0.9995 else (full, None)
 
-    def __call__(self, pictures: Sequence[np.ndarray]) -> list[list[np.ndarray] | None]:
+    def __call__(self, pictures: Sequence[np.ndarray]) -> list[Row | None]:
         """For each resized picture, its row in each of the store's arrays; None if that is not finite."""
-        arrived = self._compute.submit(self._encode, upload_rows(pictures, self.device)).result()
+        self.backend.enter()
+        rows = self._rows(self.network, pictures)
+        return [
+            row or (self._rows(self._wider, [p])[0] if self._wider else None)
+            for row, p in zip(rows, pictures, strict=True)
+        ]
+
+    def _rows(self, network: Network, pictures: Sequence[np.ndarray]) -> list[Row | None]:
+        arrived = self._compute.submit(self._encode, network, self.backend.upload_rows(pictures)).result()
         *parts, finite = (tensor.numpy() for tensor in arrived())
         return [[part[index] for part in parts] if good else None for index, good in enumerate(finite)]
 
     @torch.no_grad()
-    def _encode(self, pixels: Tensor) -> Callable[[], list[Tensor]]:
+    def _encode(self, network: Network, pixels: Tensor) -> Callable[[], list[Tensor]]:
         while True:
+            replayed = self._replayed if network is self.network and len(pixels) == self.batch else None
             try:
-                encode = (
-                    self._replayed if self._replayed and len(pixels) == self.batch else self._encode_batch
-                )
-                encoded = [encode(batch) for batch in pixels.split(self.batch)]
-                return download([torch.cat(part) for part in zip(*encoded, strict=True)])
-            except torch.OutOfMemoryError:
+                with self.backend.repeatable(exact=self.recipe.precision == "fp32"):
+                    encoded = list(
+                        map(replayed or partial(self._encode_batch, network), pixels.split(self.batch))
+                    )
+                return self.backend.download([torch.cat(part) for part in zip(*encoded, strict=True)])
+            except RuntimeError as error:
+                if not out_of_memory(error):
+                    raise
                 if self.batch == 1:
                     raise VqaError(
                         "One image does not fit on the device. Free it, or lower --size."
                     ) from None
                 self.batch, self._replayed = self.batch // 2, None
 
-    def _encode_batch(self, pixels: Tensor) -> list[Tensor]:
-        x = self.network(pixels.float().sub_(self._shift).mul_(self._gain).permute(0, 3, 1, 2)).float()
+    def _encode_batch(self, network: Network, pixels: Tensor) -> list[Tensor]:
+        x = network(pixels.float().sub_(self._shift).mul_(self._gain).permute(0, 3, 1, 2)).float()
         if x.shape[-1] != self.recipe.grid:
             x = F.adaptive_avg_pool2d(x, self.recipe.grid)
         grids = x.permute(0, 2, 3, 1).contiguous()  # n x h x w x c

@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import pyarrow as pa
 
@@ -12,21 +12,40 @@ from vqa.data.files import AnyPath
 from vqa.data.images import DONE, FAILED, PENDING, REMOVED, Image, read_images
 from vqa.data.recipe import Recipe
 from vqa.data.store import Store, read_recipe
-from vqa.errors import VqaError, at_least_one, explained
-from vqa.hardware import gpus
 from vqa.pipeline import attach, plan, recipes, survey
 from vqa.pipeline.find import scan
 from vqa.pipeline.recipes import Flags, Levels
 from vqa.pipeline.sets import Request
 from vqa.pipeline.weights import locate_for
-from vqa.progress import bar, say, warn
-from vqa.sharing import callers_state_kept
-lazy from vqa import cluster
+from vqa.runtime import backends
+from vqa.runtime.errors import VqaError, at_least_one, explained
+from vqa.runtime.progress import bar, say, warn
+from vqa.runtime.sharing import callers_state_kept
 lazy from vqa.pipeline import task
+lazy from vqa.runtime import cluster
 
-TASKS_PER_WORKER = 2  # one computes while the other decodes or writes
-TASKS_PER_GPU = 4
 BYTES_PER_WORKER = 1.5e9
+
+
+class Extracted(TypedDict):
+    store: str
+    images: int
+    extracted: int
+    reused: int
+    removed: int
+    pending: int
+    failed: list[str]
+    failures: dict[str, str | None]
+    datasets: list[str]
+    unread: dict[str, str]
+    seconds: float
+
+
+class Where(NamedTuple):
+    device: str
+    plain: bool
+    workers: int | None
+    scheduler: str | None
 
 
 @explained
@@ -46,10 +65,11 @@ def extract(
     mean: Levels | None = None,
     std: Levels | None = None,
     device: str = "auto",
+    plain: bool = False,
     workers: int | None = None,
     scheduler: str | None = None,
     limit: int | None = None,
-) -> dict[str, Any]:
+) -> Extracted:
     """Bring the store `out` up to date with the folder `images`, doing only what is missing.
 
     `questions` is a path or a DataFrame. Unreadable images raise nothing: they are recorded, and listed under `failed`.
@@ -58,7 +78,7 @@ def extract(
     at_least_one(workers=workers, limit=limit)
     if images is None and (questions is None or not writer.exists(path)):
         raise VqaError("Pass --images DIR. (--questions alone adds a set to a store that exists, at --out.)")
-    slots = TASKS_PER_GPU if gpus("cpu" if scheduler else device) else TASKS_PER_WORKER
+    slots = backends.find("cpu" if scheduler else device)[0].tasks_at_once
     root = None if images is None else Path(images).resolve()
     found, beside = scan(root) if root else ([], [])
     if images is not None and not found:
@@ -70,24 +90,34 @@ def extract(
 
     with writer.locked(path):
         new = not writer.exists(path)
-        recipe = recipes.new(flags) if new else recipes.continued(read_recipe(path), flags)
-        if found and not recipe.checked:
-            recipes.require_faithful(read_recipe(path), recipe, flags)
-        elif not recipe.checked:
-            warn("An earlier release made this store's features. Extract with --images to have them checked.")
-        recipe, table, unread = _save_plan(path, recipe, found, request, limit)
+        recipe, table, unread = _save_plan(path, _recipe(path, flags, bool(found)), found, request, limit)
         reused = sum(image.state == DONE for image in table)
         if found and any(image.state == PENDING for image in table):
             del found, table  # the work runs from the mapped plan, so that memory does not grow with it
             try:
-                _run(path, recipe, device, workers, scheduler, slots)
+                _run(path, recipe, Where(device, plain, workers, scheduler), slots)
             except VqaError:
                 if new and not (path / layout.JOURNAL).exists():
                     (path / "zarr.json").unlink()  # nothing was made, so no recipe is binding yet
                 raise
-            table = read_images(path)
-            writer.save_images(path, recipe, table)
+            writer.save_images(path, recipe, table := read_images(path))
+    return _summary(path, table, reused, unread, time.monotonic() - start)
 
+
+def _recipe(path: Path, flags: Flags, has_images: bool) -> Recipe:
+    if not writer.exists(path):
+        return recipes.new(flags)
+    recipe = recipes.continued(stored := read_recipe(path), flags)
+    if has_images and not recipe.checked:
+        recipes.require_faithful(stored, recipe, flags)
+    elif not recipe.checked:
+        warn("An earlier release made this store's features. Extract with --images to have them checked.")
+    return recipe
+
+
+def _summary(
+    path: Path, table: list[Image], reused: int, unread: dict[str, str], seconds: float
+) -> Extracted:
     done = sum(image.state == DONE for image in table)
     failures = {image.name: image.failure for image in table if image.state == FAILED}
     return {
@@ -101,7 +131,7 @@ def extract(
         "failures": failures,
         "datasets": list(layout.datasets(path)),
         "unread": unread,
-        "seconds": round(time.monotonic() - start, 2),
+        "seconds": round(seconds, 2),
     }
 
 
@@ -134,16 +164,15 @@ def _save_questions(path: Path, changes: attach.Changes) -> None:
         writer.save_questions(path, name, questions)
 
 
-def _run(
-    path: Path, recipe: Recipe, device: str, workers: int | None, scheduler: str | None, slots: int
-) -> None:
-    pending = plan.Pending(path)
+def _run(path: Path, recipe: Recipe, where: Where, slots: int) -> None:
+    pending, (device, plain, workers, scheduler) = plan.Pending(path), where
     pa.default_memory_pool().release_unused()
     say(
         f"Extracting {pending.images:,} images with {recipe.backbone} ({recipe.weights}) at {recipe.size} px."
     )
-    # A local worker sees only its own card, whatever that card's number is here.
-    job = task.Job(path, recipe, locate_for(recipe), device if scheduler else device.partition(":")[0])
+    job = task.Job(
+        path, recipe, locate_for(recipe), device if scheduler else backends.for_worker(device), plain
+    )
     calls = ((job, chunk, pending.paths(chunk)) for chunk in pending.chunks)
     with (
         cluster.connect(scheduler, device, workers, len(pending.chunks), slots, BYTES_PER_WORKER) as client,
@@ -159,4 +188,4 @@ def _run(
         finally:
             if scheduler:
                 with suppress(Exception):  # the scheduler may be what failed
-                    client.run(task.release)
+                    client.run(task.release, device)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vqa.data import readers
 from vqa.data.images import IMAGE_SUFFIXES, Image
-from vqa.errors import VqaError
+from vqa.runtime.errors import VqaError
 
 _LITTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found", "__pycache__"}
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from vqa.data.files import map_table, within
 from vqa.data.images import DONE, PENDING, REMOVED, SKIPPED, Image
 from vqa.data.layout import CHUNK_ROWS, IMAGES
-from vqa.errors import VqaError, some
+from vqa.runtime.errors import VqaError, some
 lazy from vqa.pipeline import decode
 
 
@@ -73,44 +73,40 @@ def _moves(current: dict[str, Image], found: list[Image]) -> dict[str, str]:
     return {old: new for (old, new), count in votes.items() if 2 * count >= sizes[old]}
 
 
-def reconcile(
-    known: list[Image], found: list[Image], damaged: set[int], limit: int | None
-) -> tuple[list[Image], dict[str, str]]:
-    """The new images table, and the folders that moved. The lines of `found` are filled in place.
+def _inherit(image: Image, old: Image) -> None:
+    image.state = PENDING if old.checksum is None else DONE
+    image.row, image.digest, image.checksum = old.row, old.digest, old.checksum
+    image.thumbnail, image.stretched = old.thumbnail, old.stretched
 
-    A file has one line, whichever folder above it is given: its name is its path from the outermost.
-    Features are never dropped: those of a changed or removed file keep their row, in case it comes back.
-    """
-    root = found[0].folder
-    next_chunk = 1 + max((image.row for image in known if image.row is not None), default=-1) // CHUNK_ROWS
-    known = _reopen(known, damaged)
-    current = {image.name: image for image in known if image.state != REMOVED}
-    by_path = {image.path: image for image in current.values()}
+
+def _rename(found: list[Image], current: dict[str, Image], root: str) -> None:
+    """A file has one line, whichever folder above it is given: its name is its path from the outermost."""
     folder = min([root, *(f for f in {old.folder for old in current.values()} if within(root, f))], key=len)
-    finished = {image.digest: image for image in known if image.checksum is not None}
-    sizes = {image.size for image in finished.values()}
-
-    def inherit(image: Image, old: Image) -> None:
-        image.state = PENDING if old.checksum is None else DONE
-        image.row, image.digest, image.checksum = old.row, old.digest, old.checksum
-        image.thumbnail, image.stretched = old.thumbnail, old.stretched
-
-    compared = []
     for image in found:
-        old = by_path.get(path := image.path)
-        image.folder, image.name = folder, path[len(folder) + 1 :]
+        image.name, image.folder = image.path[len(folder) + 1 :], folder
+
+
+def _recognise(found: list[Image], current: dict[str, Image], known: list[Image]) -> list[Image]:
+    """Give each file the row that it had, or that of a file with its content. Returns those that had to be read."""
+    by_path = {image.path: image for image in current.values()}
+    finished = {image.digest: image for image in known if image.checksum is not None}
+    sizes, compared = {image.size for image in finished.values()}, []
+    for image in found:
+        old = by_path.get(image.path)
         if old and old.row is not None and (old.size, old.modified_ns) == (image.size, image.modified_ns):
-            inherit(image, old)
+            _inherit(image, old)
         elif image.size in sizes or ((old := old or current.get(image.name)) and old.digest is not None):
             compared.append(image)
     for image, digest in zip(compared, _digests(compared), strict=True):
         image.digest, old = digest, by_path.get(image.path) or current.get(image.name)
         twin = old if old and old.digest == digest else finished.get(digest)
         if twin and digest is not None:
-            inherit(image, twin)
+            _inherit(image, twin)
+    return compared
 
-    _require_no_clash(compared, current, root)
-    moves = _moves(current, found)
+
+def _not_found(known: list[Image], found: list[Image], root: str, moves: dict[str, str]) -> list[Image]:
+    """Features are never dropped: those of a changed or removed file keep their row, in case it comes back."""
     names, paths, rows = ({getattr(image, key) for image in found} for key in ("name", "path", "row"))
     others = []
     for old in known:
@@ -122,16 +118,34 @@ def reconcile(
             others.append(old)
         elif old.checksum is not None and old.row not in rows:
             others.append(replace(old, state=REMOVED))
+    return sorted(others, key=lambda image: image.state == REMOVED)
 
-    # By a hash of the name: a sample of every split, which a larger limit only adds to.
+
+def _give_rows(found: list[Image], first_row: int, limit: int | None) -> None:
+    """`limit` goes by a hash of the name: a sample of every split, which a larger limit only adds to."""
     ranked = sorted(found, key=lambda image: xxhash.xxh3_64_intdigest(image.name.encode())) if limit else []
     for image in ranked[limit:]:
         if image.row is None:
             image.state = SKIPPED
     fresh = (image for image in found if image.state == PENDING and image.row is None)
-    for row, image in enumerate(fresh, next_chunk * CHUNK_ROWS):
+    for row, image in enumerate(fresh, first_row):
         image.row = row
-    return found + sorted(others, key=lambda image: image.state == REMOVED), moves
+
+
+def reconcile(
+    known: list[Image], found: list[Image], damaged: set[int], limit: int | None
+) -> tuple[list[Image], dict[str, str]]:
+    """The new images table, and the folders that moved. The lines of `found` are filled in place."""
+    root = found[0].folder
+    next_chunk = 1 + max((image.row for image in known if image.row is not None), default=-1) // CHUNK_ROWS
+    known = _reopen(known, damaged)
+    current = {image.name: image for image in known if image.state != REMOVED}
+    _rename(found, current, root)
+    _require_no_clash(_recognise(found, current, known), current, root)
+    moves = _moves(current, found)
+    others = _not_found(known, found, root, moves)
+    _give_rows(found, next_chunk * CHUNK_ROWS, limit)
+    return found + others, moves
 
 
 class Pending:

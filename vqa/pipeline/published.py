@@ -11,9 +11,9 @@ from typing import Any
 lazy import timm
 
 from vqa.data.files import read_json
-from vqa.errors import VqaError, some, suggest
 from vqa.pipeline.architectures import RESNETS
 from vqa.pipeline.weights import RANDOM
+from vqa.runtime.errors import VqaError, some, suggest
 lazy from vqa.pipeline import checkpoint
 
 Colour = tuple[float, ...]

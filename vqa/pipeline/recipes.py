@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 
 from vqa.data.recipe import DTYPES, IDENTITY, PRECISIONS, STORAGE, Recipe
-from vqa.errors import VqaError, at_least_one, one_of
 from vqa.pipeline import published
 from vqa.pipeline import weights as weights_files
 from vqa.pipeline.architectures import RESNETS, STEM, STRIDE
-from vqa.progress import say
+from vqa.runtime.errors import VqaError, at_least_one, one_of
+from vqa.runtime.progress import say
 lazy from vqa.pipeline import checkpoint, resnet, timm_models
 
 SMALLEST, LARGEST = 32, 2048

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vqa.errors import some
-from vqa.hardware import has_onednn
 from vqa.pipeline.architectures import RESNETS, STEM, Conv
 from vqa.pipeline.checkpoint import Misfit
+from vqa.runtime.backends import Backend
+from vqa.runtime.blocks import Block
+from vqa.runtime.errors import some
 
 _NORM = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}
 
@@ -52,7 +54,12 @@ class FoldedConv:
     """relu(norm(conv(x)) + residual) as one call. Exact: at inference, BatchNorm is affine."""
 
     def __init__(
-        self, conv: Conv, state: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+        self,
+        conv: Conv,
+        state: Mapping[str, Tensor],
+        device: torch.device,
+        dtype: torch.dtype,
+        library: str | None,
     ) -> None:
         gain, shift, mean, variance = (state[f"{conv.norm}.{key}"].float() for key in _NORM)
         gain = gain * (variance + 1e-5).rsqrt()
@@ -61,10 +68,10 @@ class FoldedConv:
         self.dtype, self.bias = dtype, (shift - mean * gain).to(device, dtype)
         self.stride, self.padding, self.groups = [conv.stride] * 2, [conv.kernel // 2] * 2, conv.groups
         self.kernel = self._plain
-        if device.type == "cpu" and has_onednn():
+        if library == "oneDNN":
             # A rounded bias shifts every cell alike, so keep it in fp32 wherever oneDNN allows that.
             self.kernel, self.bias = self._onednn, shift - mean * gain
-        elif device.type == "cuda" and conv is not STEM:  # cuDNN's fused 7x7 is slower than its plain one
+        elif library == "cuDNN" and conv is not STEM:  # cuDNN's fused 7x7 is slower than its plain one
             self.kernel = self._cudnn
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, relu: bool = True) -> Tensor:
@@ -97,20 +104,37 @@ class FoldedConv:
         )
 
 
+def _trial(library: str, backend: Backend, fast: bool) -> list[Tensor]:
+    """On small whole numbers, which the half types hold exactly too."""
+    conv, results = Conv("conv", "norm", 8, 8, 3), []
+    state = {f"norm.{key}": torch.full((8,), value) for key, value in _NORM.items()}
+    state |= {"conv.weight": torch.randint(-1, 2, conv.shape), "norm.bias": torch.arange(8.0) - 4}
+    for dtype in filter(None, (torch.float32, backend.inference_half)):
+        x = torch.randint(-2, 3, (2, 8, 6, 6)).to(backend.device, dtype, memory_format=torch.channels_last)
+        folded = FoldedConv(conv, state, backend.device, dtype, library if fast else None)
+        results += [folded(x), folded(x, relu=False), folded(x, x.clone())]
+    return results
+
+
+CONVOLUTIONS = {Block(f"{name} convolution", partial(_trial, name)): name for name in ("oneDNN", "cuDNN")}
+
+
 class FusedResNet:
     """Normalised pixels `n x 3 x size x size` to the last convolution's output."""
 
     def __init__(
-        self, backbone: str, state: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
+        self, backbone: str, state: Mapping[str, Tensor], backend: Backend, dtype: torch.dtype
     ) -> None:
+        library = next((name for block, name in CONVOLUTIONS.items() if block.works(backend)), None)
+        folded = partial(FoldedConv, state=state, device=backend.device, library=library)
         # bfloat16 has too few digits for the stem and first block, whose filters cancel large inputs.
         early = torch.float32 if dtype == torch.bfloat16 else dtype
-        self.stem = FoldedConv(STEM, state, device, early)
+        self.stem = folded(STEM, dtype=early)
         self.blocks = []
         for index, block in enumerate(RESNETS[backbone].blocks()):
             kind = dtype if index else early
-            path = [FoldedConv(conv, state, device, kind) for conv in block.path]
-            self.blocks.append((path, block.shortcut and FoldedConv(block.shortcut, state, device, kind)))
+            path = [folded(conv, dtype=kind) for conv in block.path]
+            self.blocks.append((path, block.shortcut and folded(block.shortcut, dtype=kind)))
 
     def __call__(self, x: Tensor) -> Tensor:
         x = F.max_pool2d(self.stem(x.to(self.stem.dtype)), 3, 2, 1)

@@ -17,9 +17,9 @@ from vqa.data.files import is_path
 from vqa.data.metric import TEXT
 from vqa.data.origin import Origin, content
 from vqa.data.readers.source import Source
-from vqa.errors import VqaError
 from vqa.pipeline.find import scan
-from vqa.progress import say
+from vqa.runtime.errors import VqaError
+from vqa.runtime.progress import say
 
 
 def fingerprint(source: Source) -> str:

@@ -10,10 +10,10 @@ import msgspec
 from vqa.data import twins
 from vqa.data.images import DONE, REMOVED, Image
 from vqa.data.recipe import PREPROCESSING, Recipe
-from vqa.errors import VqaError, some
-from vqa.hardware import cores
 from vqa.pipeline.recipes import REDO
-from vqa.progress import bar
+from vqa.runtime.errors import VqaError, some
+from vqa.runtime.machine import cores
+from vqa.runtime.progress import bar
 lazy from vqa.pipeline.decode import decode, digest, in_turn, open_image_file
 
 

@@ -12,14 +12,15 @@ from typing import BinaryIO
 import numpy as np
 lazy import torch
 
-from vqa.cluster import unseen, worker_threads
 from vqa.data import layout, twins
 from vqa.data.images import Outcome
 from vqa.data.recipe import Recipe
-from vqa.errors import VqaError
-from vqa.hardware import limit_kernel_caches, pick_device
 from vqa.pipeline import weights
 from vqa.pipeline.decode import decode, digest, in_turn, open_image_file
+from vqa.runtime import backends
+from vqa.runtime.cluster import unseen, worker_threads
+from vqa.runtime.errors import VqaError
+from vqa.runtime.machine import limit_kernel_caches
 lazy from vqa.pipeline.encoder import NOT_FINITE, Encoder, resize
 
 NOT_FOUND = "there is no such file"
@@ -32,6 +33,7 @@ class Job:
     recipe: Recipe
     weights_file: Path | None  # where the coordinator has them
     device: str
+    plain: bool
 
 
 @lru_cache(1)
@@ -40,16 +42,16 @@ def _tools(job: Job, threads: int) -> tuple[Encoder, ThreadPoolExecutor]:
     limit_kernel_caches()
     shared = job.weights_file and job.weights_file.is_file()
     file = weights.locate_for(job.recipe, str(job.weights_file) if shared else None)
-    device = pick_device(job.device)
-    encoder = Encoder(job.recipe, file, device, threads if device.type == "cpu" else 1)
+    backend = backends.choose(job.device, job.plain)
+    encoder = Encoder(job.recipe, file, backend, threads if backend.shares_cores else 1)
     return encoder, ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
 
 
-def release() -> None:
+def release(device: str) -> None:
     """Free the backbone on a worker that outlives the extraction."""
     _tools.cache_clear()
     gc.collect()
-    torch.cuda.empty_cache()
+    backends.choose(device).release()
 
 
 def _prepare(row: int, file: BinaryIO, recipe: Recipe) -> tuple[Outcome, np.ndarray]:

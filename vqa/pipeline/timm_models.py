@@ -3,8 +3,8 @@
 import inspect
 import logging
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from vqa.data.recipe import Recipe
-from vqa.errors import VqaError, some
 from vqa.pipeline.checkpoint import Misfit, State
+from vqa.runtime.backends import Backend
+from vqa.runtime.errors import VqaError, out_of_memory, some
 
 # Parts of a training checkpoint that come after the grid, or beside the network.
 _SPARE = ("head", "fc.", "classif", "last_linear", "aux", "mask_token", "decoder", "loss", "criterion")
@@ -30,6 +31,17 @@ def _skeleton(architecture: str) -> nn.Module:
 def landmark(architecture: str) -> str:
     """The name of one weight that every checkpoint of this architecture has."""
     return next(name for name, weight in _skeleton(architecture).named_parameters() if "." in name)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logger = logging.getLogger("timm")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def create(architecture: str, size: int, state: State | None, strict: bool = True) -> nn.Module:
@@ -48,13 +60,12 @@ def create(architecture: str, size: int, state: State | None, strict: bool = Tru
     def listen(parent: nn.Module, *_: object) -> None:
         parent.register_load_state_dict_post_hook(lambda _, keys: reports.append(keys))
 
-    logging.getLogger("timm").setLevel(logging.ERROR)
-    with torch.random.fork_rng([]), register_module_module_registration_hook(listen):
+    with _quiet(), torch.random.fork_rng([]), register_module_module_registration_hook(listen):
         torch.default_generator.manual_seed(0)
         try:
             model = timm.create_model(architecture, **options).eval()
         except Exception as error:  # timm's converters raise many kinds on keys that they do not expect
-            if state is None or isinstance(error, MemoryError):
+            if state is None or out_of_memory(error):
                 raise
             raise Misfit(" ".join(str(error).split())[:200].rstrip(".")) from error
     if state is not None and strict:
@@ -107,6 +118,8 @@ def measure(architecture: str, size: int) -> tuple[str, int, int]:
             if len(sides) == 2 and sides[0] == sides[1]:
                 return name, sides[0], channels
         except (RuntimeError, AssertionError, ValueError, AttributeError, TypeError) as error:
+            if out_of_memory(error):
+                raise
             problem = problem or error
     raise VqaError(
         f"{architecture} gives no grid at {size} px ({problem}). Try the --size it was trained at."
@@ -114,13 +127,15 @@ def measure(architecture: str, size: int) -> tuple[str, int, int]:
 
 
 def build(
-    recipe: Recipe, state: State | None, device: torch.device, dtype: torch.dtype
+    recipe: Recipe, state: State | None, backend: Backend, dtype: torch.dtype
 ) -> Callable[[Tensor], Tensor]:
     """A recipe of format 1 gives what it gave, though weights did not load or its one cell is a class token."""
-    model = create(recipe.backbone, recipe.size, state, recipe.checked).to(device).requires_grad_(False)
+    model = (
+        create(recipe.backbone, recipe.size, state, recipe.checked).to(backend.device).requires_grad_(False)
+    )
 
     def forward(pixels: Tensor) -> Tensor:
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+        with backend.autocast(dtype):
             if recipe.checked:
                 return READOUTS[recipe.readout](model, pixels)
             with suppress(ValueError):

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from vqa.data.recipe import Recipe
-from vqa.errors import VqaError
-from vqa.hub import hub_file, sha256
+from vqa.runtime.errors import VqaError
+from vqa.runtime.hub import hub_file, sha256
 
 RANDOM = "random"
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")

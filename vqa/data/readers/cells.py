@@ -12,7 +12,7 @@ import numpy as np
 from vqa.data.metric import TEXT
 from vqa.data.questions import as_text
 from vqa.data.readers.rows import Twice, parse_json
-from vqa.errors import VqaError
+from vqa.runtime.errors import VqaError
 
 _NUMBERS = re.compile(r"\[\s*-?[\d.]+(?:[,\s]+-?[\d.]+)*\s*\]")
 _QUOTED = re.compile(r"""[\[({]\s*(?:array\()?[\[{]?['"].*[\])}]""", re.DOTALL)

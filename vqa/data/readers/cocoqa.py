@@ -8,7 +8,7 @@ from pathlib import Path
 from vqa.data.files import read_text
 from vqa.data.questions import Question
 from vqa.data.readers.source import Source, by_key
-from vqa.errors import VqaError
+from vqa.runtime.errors import VqaError
 
 _FILES = ("img_ids.txt", "questions.txt", "answers.txt", "types.txt")
 _TYPES = {"0": "object", "1": "number", "2": "color", "3": "location"}

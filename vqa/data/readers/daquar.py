@@ -10,7 +10,7 @@ from vqa.data.files import read_text
 from vqa.data.metric import SETS
 from vqa.data.questions import Question
 from vqa.data.readers.source import Source, by_key
-from vqa.errors import VqaError
+from vqa.runtime.errors import VqaError
 
 _NAME = re.compile(r"qa\.(894|37)\.raw\.(reduced\.)?(train|test)\.txt")
 _REDUCED_IMAGES, _REDUCED_QUESTIONS = 25, range(280, 301)  # 297, and 286 in some copies

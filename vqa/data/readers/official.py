@@ -12,7 +12,7 @@ import msgspec
 from vqa.data.questions import Question, as_text
 from vqa.data.readers.source import Source, by_key, by_set, decode, head
 from vqa.data.split_names import split_called
-from vqa.errors import VqaError, some
+from vqa.runtime.errors import VqaError, some
 
 SUBSETS = {"train2014": "train", "val2014": "val", "test2015": "test", "test-dev2015": "test-dev"}
 _NAME = re.compile(rf"(v2_)?(openended|multiplechoice)_mscoco_({'|'.join(SUBSETS)})_questions\.json")

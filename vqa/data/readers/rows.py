@@ -15,7 +15,7 @@ lazy from pyarrow import parquet
 from vqa.data.files import read_text
 from vqa.data.images import IMAGE_SUFFIXES
 from vqa.data.readers.source import head
-from vqa.errors import VqaError
+from vqa.runtime.errors import VqaError
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet")
 _MOST_TITLE_LINES = 50

@@ -13,7 +13,7 @@ import pyarrow as pa
 from vqa.data.files import read_text
 from vqa.data.questions import Question, to_table
 from vqa.data.split_names import splits_in, taken_apart
-from vqa.errors import VqaError
+from vqa.runtime.errors import VqaError
 
 HEAD_BYTES = 1 << 16
 

@@ -14,8 +14,8 @@ from vqa.data.readers import cells, rows
 from vqa.data.readers.rows import Rows
 from vqa.data.readers.source import Source, by_set
 from vqa.data.split_names import split_called, splits_in
-from vqa.errors import VqaError, some
-from vqa.progress import warn
+from vqa.runtime.errors import VqaError, some
+from vqa.runtime.progress import warn
 
 PREDICTIONS = ("question_id", "image", "question", "answer", "probability")  # what `predict --out` writes
 _KNOWN = {*PREDICTIONS, "answers", "split", "choices", "answer_type", "question_type", "group"} - {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vqa.data.readers import rows, table
 from vqa.data.readers.source import head
-from vqa.errors import VqaError, some
+from vqa.runtime.errors import VqaError, some
 
 _SPREADSHEETS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".tgz", ".7z", ".rar")

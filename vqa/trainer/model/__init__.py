@@ -1,1 +1,1 @@
-"""The paper's model, one block a module."""
+"""Equations, in plain PyTorch."""

@@ -1,14 +1,15 @@
 """The answer network (Eq. 11): a four-layer MLP, whose last layer is the classifier or starts the decoder."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
 from vqa.trainer.config import Config
-from vqa.trainer.model.layers import Dense, Dropout, norm
+from vqa.trainer.loader.batch import Batch
+from vqa.trainer.model.output import Output
 
-Choices = Sequence[Sequence[str] | None]
+
+def norm(width: int, config: Config) -> nn.Module:
+    return nn.LayerNorm(width) if config.layer_norm else nn.Identity()
 
 
 class HiddenLayers(nn.Module):
@@ -17,9 +18,9 @@ class HiddenLayers(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         width = config.fusion_width
-        self.layers = nn.ModuleList(Dense(width, width) for _ in range(3))
-        self.norms = nn.ModuleList(norm(width, config.layer_norm) for _ in range(4))
-        self.dropout = Dropout(config.dropout)
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
+        self.norms = nn.ModuleList(norm(width, config) for _ in range(4))
+        self.dropout = nn.Dropout(config.dropout)
         # Residual branches start switched off, so that training begins with a shallow model.
         self.gains = nn.Parameter(torch.zeros(3)) if config.residual else None
 
@@ -31,15 +32,9 @@ class HiddenLayers(nn.Module):
 
 
 class Classifier(nn.Module):
-    def __init__(self, width: int, answers: list[str]) -> None:
+    def __init__(self, width: int, answers: int) -> None:
         super().__init__()
-        self.answers = answers
-        self.output = Dense(width, len(answers))
+        self.output = nn.Linear(width, answers)
 
-    def loss(self, hidden: Tensor, answers: Tensor, weights: Tensor) -> Tensor:
-        """Cross-entropy against soft targets, summed over the questions."""
-        return -(self.output(hidden).log_softmax(1, weights.dtype).gather(1, answers) * weights).sum()
-
-    def distribution(self, hidden: Tensor, top: int, choices: Choices) -> tuple[list[str], Tensor]:
-        """Answers, and each question's probability for each."""
-        return self.answers, self.output(hidden).softmax(1)
+    def forward(self, hidden: Tensor, batch: Batch) -> Output:
+        return Output(self.output(hidden))

@@ -1,80 +1,73 @@
 """The GRU decoder of Eq. 11, which spells an answer word by word."""
 
 from collections.abc import Sequence
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vqa.trainer.model.answer import Choices
-from vqa.trainer.model.gru import gru_cell
-from vqa.trainer.model.layers import Dense
-from vqa.trainer.text import Ragged
+from vqa.trainer.loader.batch import Batch
+from vqa.trainer.model.output import Choices, Distribution, Output
+from vqa.trainer.model.recurrent import gru_cell
 
 END = 0  # also what the decoder reads first
 EMBEDDING_WIDTH = 128
 
 
 class Decoder(nn.Module):
+    spellings: Tensor
+
     def __init__(self, inputs: int, width: int, answers: list[str]) -> None:
         super().__init__()
         self.words = ["", *sorted({word for answer in answers for word in answer.split()})]
         self.ids = {word.casefold(): index for index, word in enumerate(self.words)}
         self.ids |= {word: index for index, word in enumerate(self.words)}
-        self.spellings = self._spell(answers)
+        self.register_buffer("spellings", torch.tensor(self._spell(answers)), persistent=False)
         self.longest = max(len(answer.split()) for answer in answers)
-        self.start = Dense(inputs, width)
+        self.start = nn.Linear(inputs, width)
         self.embedding = nn.Embedding(len(self.words), EMBEDDING_WIDTH)
-        self.from_input = Dense(EMBEDDING_WIDTH, 3 * width)
-        self.from_state = Dense(width, 3 * width)
-        self.output = Dense(width, len(self.words))
+        self.from_input = nn.Linear(EMBEDDING_WIDTH, 3 * width)
+        self.from_state = nn.Linear(width, 3 * width)
+        self.output = nn.Linear(width, len(self.words))
 
-    def _spell(self, answers: Sequence[str]) -> Ragged:
-        """Word ids, with -1 for a word that the decoder does not have."""
-        ids = self.ids
-        return Ragged.of(
-            [[ids.get(w, ids.get(w.casefold(), -1)) for w in answer.split()] for answer in answers]
-        )
+    def _spell(self, answers: Sequence[str]) -> list[list[int]]:
+        """Word ids, filled up with END. A word that the decoder does not have is -1."""
+        spelt = [[self.ids.get(w, self.ids.get(w.casefold(), -1)) for w in a.split()] for a in answers]
+        width = 1 + max(map(len, spelt))
+        return [words + [END] * (width - len(words)) for words in spelt]
 
     def step(self, word: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """The next state, and the log-probabilities of the next word."""
         state = gru_cell(self.from_input(self.embedding(word)), self.from_state(state), state)
-        return state, self.output(state).log_softmax(1, self.output.weight.dtype)
+        return state, self.output(state).type_as(self.output.weight).log_softmax(1)
 
     def _begin(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        return self.step(
-            hidden.new_full((len(hidden),), END, dtype=torch.long), torch.tanh(self.start(hidden))
-        )
+        return self.step(self.spellings.new_full((len(hidden),), END), torch.tanh(self.start(hidden)))
 
-    def likelihood(self, hidden: Tensor, question: np.ndarray, spelt: np.ndarray) -> Tensor:
+    def likelihood(self, hidden: Tensor, question: Tensor, spelt: Tensor) -> Tensor:
         """The log-probability that each `question` gets the answer in the same row of `spelt`."""
-
-        def placed(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(values).to(hidden.device)
-
-        spelt = np.pad(spelt, ((0, 0), (0, 1)), constant_values=END)
         state, log_probabilities = self._begin(hidden)
         total = log_probabilities.new_zeros(len(spelt))
-        live, source = np.arange(len(spelt)), question  # the answers not yet ended, and their rows of `state`
+        live, source = (
+            torch.where(question >= 0)[0],
+            question,
+        )  # the answers not yet ended, and their rows of `state`
         for column in spelt.T:
             word = column[live]
-            chosen = log_probabilities.flatten().index_select(0, placed(source * len(self.words) + word))
-            total = total.index_add(0, placed(live), chosen)
+            total = total.index_add(
+                0, live, log_probabilities.flatten().index_select(0, source * len(self.words) + word)
+            )
             if not (going := word != END).any():
                 break
-            state, log_probabilities = self.step(
-                placed(word[going]), state.index_select(0, placed(source[going]))
-            )
-            live, source = live[going], np.arange(going.sum())
+            state, log_probabilities = self.step(word[going], state.index_select(0, source[going]))
+            live, source = live[going], going.cumsum(0)[going] - 1
         return total
 
-    def loss(self, hidden: Tensor, answers: Tensor, weights: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, batch: Batch) -> Output:
         """The classifier's loss, with an answer's probability the product of its words'."""
-        wanted = weights > 0
-        if not wanted.any():
-            return hidden.sum() * 0
-        spelt = self.spellings.padded(answers[wanted].cpu().numpy())
-        return -(self.likelihood(hidden, wanted.nonzero()[:, 0].cpu().numpy(), spelt) * weights[wanted]).sum()
+        question, answer = batch.targets.nonzero().T
+        loss = -self.likelihood(hidden, question, self.spellings[answer]) * batch.targets[question, answer]
+        return Output(None, loss=loss.sum() / len(batch), search=partial(self.distribution, hidden))
 
     def search(self, hidden: Tensor, beam: int) -> list[dict[str, float]]:
         """Beam search: each question's likeliest answers, with their probabilities."""
@@ -95,7 +88,7 @@ class Decoder(nn.Module):
             if length == self.longest:
                 following[:, END + 1 :] = -torch.inf
             scores, best = (scores.view(-1, 1) + following).view(count, -1).topk(min(beam, kept * size))
-            source = (best // size + kept * torch.arange(count, device=best.device)[:, None]).flatten()
+            source = (best // size + kept * best.new_tensor(range(count))[:, None]).flatten()
             said = torch.cat(
                 [said.flatten(0, 1)[source].unflatten(0, best.shape), (best % size)[..., None]], 2
             )
@@ -109,18 +102,19 @@ class Decoder(nn.Module):
             for found in zip(said.tolist(), scores.exp().tolist(), strict=True)
         ]
 
-    def distribution(self, hidden: Tensor, top: int, choices: Choices) -> tuple[list[str], Tensor]:
+    def distribution(self, hidden: Tensor, top: int, choices: Choices) -> Distribution:
         """The answers that the search finds, or the choices given, and each question's probability for each."""
         found = self.search(hidden, max(5, top)) if not all(choices) else [{} for _ in choices]
         if pairs := [(row, choice) for row, given in enumerate(choices) for choice in sorted(given or ())]:
-            spelt = self._spell([choice for _, choice in pairs]).padded()
-            scores = (
-                self.likelihood(hidden, np.array([row for row, _ in pairs]), spelt.clip(0)).exp().tolist()
+            rows, texts = zip(*pairs, strict=True)
+            spelt = self.spellings.new_tensor(self._spell(texts))
+            scores = self.likelihood(hidden, spelt.new_tensor(rows), spelt.clip(0)).exp() * (
+                spelt.amin(1) >= 0
             )
-            for (row, choice), score, known in zip(pairs, scores, spelt.min(1) >= 0, strict=True):
-                found[row][choice] = score if known else 0.0
+            for (row, choice), score in zip(pairs, scores.tolist(), strict=True):
+                found[row][choice] = score
         columns = {answer: n for n, answer in enumerate(dict.fromkeys(a for row in found for a in row))}
-        probabilities = np.zeros((len(found), len(columns)), np.float32)
+        probabilities = torch.zeros(len(found), len(columns))
         for out, row_found in zip(probabilities, found, strict=True):
-            out[[columns[answer] for answer in row_found]] = list(row_found.values())
-        return list(columns), torch.from_numpy(probabilities)
+            out[[columns[answer] for answer in row_found]] = torch.tensor(list(row_found.values()))
+        return list(columns), probabilities

@@ -1,9 +1,11 @@
 """Bilinear fusion of image and question (Eq. 10)."""
 
+from typing import assert_never
+
 import torch
 from torch import Tensor, nn
 
-from vqa.trainer.model.layers import Dense
+from vqa.trainer.config import Config
 
 
 class Mlb(nn.Module):
@@ -11,8 +13,8 @@ class Mlb(nn.Module):
 
     def __init__(self, image: int, question: int, width: int) -> None:
         super().__init__()
-        self.image = Dense(image, width)
-        self.question = Dense(question, width)
+        self.image = nn.Linear(image, width)
+        self.question = nn.Linear(question, width)
 
     def forward(self, image: Tensor, question: Tensor) -> Tensor:
         return torch.tanh(self.image(image)) * torch.tanh(self.question(question))
@@ -24,10 +26,10 @@ class Mutan(nn.Module):
     def __init__(self, image: int, question: int, width: int, core: int, rank: int) -> None:
         super().__init__()
         self.rank = rank
-        self.image = Dense(image, core)
-        self.question = Dense(question, core)
-        self.image_factors = Dense(core, rank * width, bias=False)
-        self.question_factors = Dense(core, rank * width, bias=False)
+        self.image = nn.Linear(image, core)
+        self.question = nn.Linear(question, core)
+        self.image_factors = nn.Linear(core, rank * width, bias=False)
+        self.question_factors = nn.Linear(core, rank * width, bias=False)
 
     def forward(self, image: Tensor, question: Tensor) -> Tensor:
         left = self.image_factors(torch.tanh(self.image(image)))
@@ -40,7 +42,16 @@ class QuestionOnly(nn.Module):
 
     def __init__(self, question: int, width: int) -> None:
         super().__init__()
-        self.question = Dense(question, width)
+        self.question = nn.Linear(question, width)
 
     def forward(self, image: None, question: Tensor) -> Tensor:
         return torch.tanh(self.question(question))
+
+
+def fusion(image: int, question: int, config: Config) -> nn.Module:
+    match config.fusion:
+        case "mlb":
+            return Mlb(image, question, config.fusion_width)
+        case "mutan":
+            return Mutan(image, question, config.fusion_width, config.mutan_width, config.mutan_rank)
+    assert_never(config.fusion)

@@ -1,0 +1,196 @@
+"""Each command's result, for a person at a terminal."""
+
+import json
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vqa.data.caveats import caveats
+from vqa.runtime.progress import printable
+
+Result = Mapping[str, Any]
+_console = Console(markup=False, highlight=False, emoji=False)
+
+
+def _line(text: str) -> None:
+    _console.print(printable(text), soft_wrap=True)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, show_header=any(header))
+    for title in header:
+        table.add_column(Text(title), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(f"{cell:.2f}" if isinstance(cell, float) else printable(cell)) for cell in row))
+    _console.print(table)
+
+
+def extract(result: Result) -> None:
+    for name, reason in result["failures"].items():
+        _line(f"Unreadable: {name}: {reason}")
+    _line(
+        f"{result['store']}: {result['images']:,} images ({result['extracted']:,} extracted, "
+        f"{result['reused']:,} reused, {len(result['failed']):,} failed) in {result['seconds']:.1f} s"
+    )
+    _line(f"Question sets: {', '.join(result['datasets']) or 'none yet; add one with --questions PATH'}")
+    if result["failed"]:
+        _line("Repair or remove the unreadable files and run the command again; it does only those.")
+
+
+def info(result: Result) -> None:
+    recipe = result["recipe"]
+    others = {state: result[state] for state in ("pending", "skipped", "removed")} | {
+        "failed": len(result["failed"])
+    }
+    state = "complete" if result["complete"] else "incomplete: run `vqa extract --images DIR` again"
+    if result["damaged_chunks"]:
+        state = f"damaged in chunks {result['damaged_chunks']}: run `vqa extract --images DIR` to repair them"
+    rows = [
+        ("Store", f"{result['store']} (format {result['format_version']})"),
+        ("Backbone", f"{recipe['backbone']} at {recipe['size']} px, precision {recipe['precision']}"),
+        ("Weights", f"{recipe['weights']} ({recipe['weights_sha256'][:12]})"),
+        ("Features", f"{recipe['grid']} x {recipe['grid']} x {recipe['channels']}, {recipe['dtype']}"),
+        (
+            "Images",
+            ", ".join([f"{result['images']:,}", *(f"{n:,} {what}" for what, n in others.items() if n)]),
+        ),
+        ("Size", f"{result['bytes'] / 1e6:,.1f} MB"),
+        ("State", state + (", checksums match" if result["verified"] and result["complete"] else "")),
+    ]
+    for name, dataset in result["datasets"].items():
+        counts = [f"{count:,} {split}" for split, count in dataset["splits"].items()]
+        lacking = [f"{dataset['without_features']:,} without features"] if dataset["without_features"] else []
+        rows.append((name, ", ".join(counts + lacking)))
+    _table(["", ""], rows)
+
+
+def _caveats(result: Result, about: str = "") -> None:
+    for caveat in caveats(result):
+        _line(about + caveat)
+
+
+def train(result: Result) -> None:
+    _line(
+        f"Best validation accuracy {result['accuracy']:.2f} (top-5 {result['top5']:.2f}) at epoch "
+        f"{result['best_epoch']} of {result['epochs']}; {result['questions_per_second']:,.0f} questions/s, "
+        f"{result['data_wait_percent']:.0f}% of the time waiting for data."
+    )
+    _caveats(result)
+    own = f" --model {shlex.quote(result['model'])}" if ":" in result["model"] else ""
+    _line(f"Next: vqa eval {shlex.quote(result['run'])}{own}")
+
+
+def scores(result: Result) -> None:
+    if result["per_question_type"] != result["per_answer_type"] and result["per_question_type"]:
+        _table(["Question type", "Accuracy"], result["per_question_type"].items())
+        _line("")
+    if result["per_answer_type"]:
+        _table(["Answer type", "Accuracy"], result["per_answer_type"].items())
+        _line("")
+    names = {"accuracy": "Accuracy", "top5": "top-5", "wups_0.9": "WUPS@0.9", "wups_0.0": "WUPS@0.0"}
+    figures = ", ".join(f"{name} {result[key]:.2f}" for key, name in names.items() if key in result)
+    where = f" of {result['dataset']} {result['split']}" if "split" in result else ""
+    _line(f"{figures} on {result['questions']:,} questions{where}")
+    _caveats(result)
+
+
+def submit(result: Result) -> None:
+    _line(
+        f"Wrote and checked {result['questions']:,} answers to {result['dataset']} {result['split']}: {result['out']}"
+    )
+
+
+def check(result: Result) -> None:
+    _line(f"The file answers each of the {result['questions']:,} questions once.")
+
+
+def ablate(result: Result) -> None:
+    def spread(row: Result, key: str) -> str:
+        return f"{row[key]:.2f}" + ("" if row[f"{key}_std"] is None else f" ± {row[f'{key}_std']:.2f}")
+
+    _table(
+        ["Model", "Accuracy", "Top-5"],
+        ((r["name"], spread(r, "accuracy"), spread(r, "top5")) for r in result["rows"]),
+    )
+    _line(f"\nScored on {result['dataset']} {result['split']}. Wrote {result['csv']} and {result['chart']}")
+    _caveats(result)
+
+
+def predict(result: Result) -> None:
+    for asked in [] if result["out"] else result["questions"]:
+        _line(f"{asked['image']}: {asked['question']}")
+        _table(["", ""], ((f"{answer['probability']:6.1%}", answer["answer"]) for answer in asked["answers"]))
+    for written in filter(None, (result["out"], result["attention"])):
+        _line(f"Wrote {written}")
+
+
+def report(result: Result) -> None:
+    runs = result["runs"]
+    _table(
+        ["Run", *runs[0]["settings"], "Split", "Accuracy", "Top-5"],
+        ((r["run"], *map(str, r["settings"].values()), r["split"], r["accuracy"], r["top5"]) for r in runs),
+    )
+    for run in runs:
+        _caveats(run, f"{run['run']}: ")
+    _line(f"\nWrote {result['report']}")
+
+
+def demo(result: Result) -> None:
+    samples, run = result["samples"], shlex.quote(result["run"])
+    _table(
+        ["Question", "Answer", "Reference"], ((s["question"], s["answer"], s["reference"]) for s in samples)
+    )
+    _line(f"\nAccuracy {result['accuracy']:.2f} on {result['questions']:,} easy-VQA test questions.")
+    _caveats(result)
+    _line(f"Open {result['report']} in a browser. Then try:")
+    _line(
+        f"  vqa predict {run} {shlex.join([samples[0]['image'], samples[0]['question']])} --attention look.png"
+    )
+    _line(f"  vqa train --features {shlex.quote(result['store'])} --set fusion=mutan --epochs 2")
+    _line(f"  vqa serve {run}")
+
+
+def download(result: Result) -> None:
+    _line(f"Next: vqa extract --images {shlex.quote(result['folder'])}")
+
+
+def doctor(result: Result) -> None:
+    """Plain lines, which survive pasting."""
+
+    def pairs(values: Result) -> str:
+        return ", ".join(f"{name} {value}" for name, value in values.items()) or "nothing set"
+
+    _line(
+        f"System: {result['system']}\nVersions: {pairs(result['versions'])}\nEnvironment: {pairs(result['environment'])}"
+    )
+    for name, what in result["found"].items():
+        _line(f"Found {name}: {what}")
+    _line(
+        f"Chosen: {result['backend']} ({result['device']}), {result['threads']} threads; precision: {pairs(result['precision'])}"
+    )
+    for title, checks in [
+        ("Fast blocks", result["blocks"]),
+        ("Stages, on made-up pictures", result["stages"]),
+    ]:
+        _line(f"\n{title}:")
+        for check in checks:
+            _line(
+                f"  {'ok' if check['ok'] else 'FAILED':6} {check['name']}: {check['detail']} ({check['seconds']:.1f} s)"
+            )
+    _line(f"\nBlocks for other devices: {', '.join(result['unused_blocks'])}")
+    _line(
+        "All is well."
+        if result["ok"]
+        else "Something failed. Paste this into a bug report; --plain or --device cpu may get round it."
+    )
+
+
+def config(result: Result) -> None:
+    """As TOML, ready to save and edit."""
+    for key, value in result.items():
+        _line(f"# {key} is not set" if value is None else f"{key} = {json.dumps(value, ensure_ascii=False)}")

@@ -1,0 +1,1 @@
+"""Words and answers as arrays: vocabularies, and readers of pretrained word files."""

@@ -1,0 +1,1 @@
+"""Answering questions with trained models, and scoring that."""

@@ -1,0 +1,247 @@
+"""`vqa eval` and `vqa submit`, for one run or an ensemble."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import NotRequired, TypedDict
+
+import msgspec
+import pyarrow as pa
+
+from vqa.data import wups as soft_sets
+from vqa.data.caveats import Caveats
+from vqa.data.exposure import Overlap
+from vqa.data.files import AnyPath, map_table, require_replaceable, write_text
+from vqa.data.metric import SETS, Metric, Summary, commonest
+from vqa.data.questions import metric_of
+from vqa.data.results import Result, read_results, require_valid
+from vqa.data.scorer import Answer, Scorer, first
+from vqa.data.splits import Splits, has_answers, of_splits
+from vqa.data.store import Store
+from vqa.runtime import backends
+from vqa.runtime.errors import VqaError, explained
+from vqa.runtime.processes import ProcessGroup
+from vqa.runtime.progress import say, silence, warn
+from vqa.runtime.sharing import computing
+from vqa.trainer.evaluation.answering import Member, answer_all
+from vqa.trainer.loader.examples import Examples
+from vqa.trainer.loader.grids import Grids
+from vqa.trainer.runs.models import Models
+from vqa.trainer.runs.run import TRAINED_ON, Run, Runs, open_runs
+
+SIGNATURE = "\n\t\n"  # white space, which JSON allows, tells our results files from those of others
+Wups = TypedDict("Wups", {"wups_0.9": NotRequired[float], "wups_0.0": NotRequired[float]})
+
+
+class Scores(Summary, Caveats, Wups):
+    dataset: str
+    split: str
+    top5: float
+
+
+class Submission(TypedDict):
+    out: str
+    dataset: str
+    split: str
+    questions: int
+
+
+def common_metric(runs: list[Run]) -> Metric:
+    """The finest idea of the same answer among the runs', so that none has two of its own answers merged."""
+    return min((run.metric for run in runs), key=lambda metric: metric.coarseness)
+
+
+class Evaluation:
+    """Runs, each with its store, and the question set that they are asked."""
+
+    def __init__(
+        self,
+        runs: list[Run],
+        features: AnyPath | Store | None,
+        dataset: str | None,
+        backend: backends.Backend,
+    ) -> None:
+        self.runs, self.backend, self._models = runs, backend, [run.trained(backend) for run in runs]
+        self.stores = [run.store(features) for run in self.runs]
+        own = sorted({name for run in self.runs if (name := run.dataset_in(self.stores[0]))})
+        if dataset is None and len(own) > 1:
+            raise VqaError(
+                f"These runs trained on different sets. Pass --dataset {' or --dataset '.join(own)}."
+            )
+        self.dataset = self.stores[0].choose(dataset or next(iter(own), None))
+        self.whole = self.stores[0].questions(self.dataset)
+        self._splits = [Splits(self.stores[0], self.dataset, run.config, self._held_out(run)) for run in runs]
+
+    def _held_out(self, run: Run) -> list[int]:
+        """Held-out images stand in for a val split that was trained on, or that the run's own set lacks."""
+        has_val = has_answers(of_splits(self.whole, "val"))
+        own = run.dataset_in(self.stores[0]) in (self.dataset, None)
+        return run.description.held_out if "val" in run.config.train_splits or (own and not has_val) else []
+
+    def _trained_on(self, run: Run, store: Store) -> pa.Table | None:
+        """A run of format 1 has only a fingerprint. That vouches for its rows while they are unchanged."""
+        if run.description.format_version > 1:
+            if not (run.path / TRAINED_ON).is_file():
+                raise VqaError(f"{run.path / TRAINED_ON} is missing. Restore it from a copy, or train again.")
+            return map_table(run.path / TRAINED_ON)
+        for place in dict.fromkeys([store.path, run.last_store or store.path]):
+            with suppress(VqaError), silence():
+                home = store if place == store.path else Store(place)
+                for name in [own] if (own := run.dataset_in(home)) else home.datasets:
+                    with suppress(VqaError):
+                        splits = Splits(home, name, run.config, run.description.held_out)
+                        if splits.fingerprint() == run.description.fingerprint:
+                            return splits.trained_on
+        unsure = (
+            f"The run {run.path.name} is from an earlier release, which did not record what it trained on"
+        )
+        if run.dataset_in(store) or store.path.resolve() == run.last_store:
+            raise VqaError(
+                f"{unsure}, and {run.description.dataset} has changed since. Restore those questions, or train again."
+            )
+        warn(f"{unsure}. Nothing shows whether that includes these questions.")
+        return None
+
+    def caveats(self, table: pa.Table, split: str) -> Caveats:
+        """What must go with a score on `table`. Rows that a run trained on are refused, unless the set
+        itself has them in both splits."""
+        counts = []
+        for run, store, splits in (
+            zip(self.runs, self.stores, self._splits, strict=True) if split != "train" else ()
+        ):
+            if (trained := self._trained_on(run, store)) is None:
+                continue
+            if (shared := splits.overlap(trained, table, split)).leaked:
+                raise VqaError(
+                    f"The run {run.path.name} trained on {shared.leaked:,} of the {len(table):,} {split} questions of "
+                    f"{self.dataset}, so a score would mean nothing. Train again on this split, or score another."
+                )
+            counts.append(shared)
+        most = Overlap(*map(max, zip(*counts, strict=True))).report() if counts else None
+        return {"overlap": most, "left_out_by_limit": self._splits[0].left_out(split)}
+
+    def questions(self, split: str) -> pa.Table:
+        """A split as the runs knew it."""
+        if split == "val" and any(splits.held_out != self._splits[0].held_out for splits in self._splits):
+            raise VqaError(
+                "These runs validated on different images, so some trained on them. Use --split test."
+            )
+        return self._splits[0].named(split)
+
+    def answered_questions(self, split: str) -> pa.Table:
+        table = self.questions(split)
+        if not has_answers(table):
+            raise VqaError(
+                f"The {split} split has no answers to score against. Use: vqa submit --split {split}"
+            )
+        return table
+
+    def members(self, table: pa.Table) -> list[Member]:
+        members = []
+        for run, model, store in zip(self.runs, self._models, self.stores, strict=True):
+            run.require_same_pictures(store, table)
+            grids = Grids(store, table, self.backend, run.config.question_only)
+            members.append(Member(model, run.vocabulary.answers, Examples(run.lexicon.encode(table), grids)))
+        return members
+
+    def answer(self, table: pa.Table) -> list[list[Answer]]:
+        return answer_all(self.members(table), table, common_metric(self.runs), ProcessGroup(self.backend))
+
+
+@explained
+@computing()
+def evaluate(
+    run: Runs,
+    split: str | None = None,
+    features: AnyPath | Store | None = None,
+    *,
+    dataset: str | None = None,
+    model: Models = None,
+    metric: Metric | None = None,
+    wups: bool | None = None,
+    device: str = "auto",
+    plain: bool = False,
+) -> Scores:
+    """Score a run's best checkpoint, or several as an ensemble, on `split` (val by default).
+
+    `metric` replaces the set's own. WUPS is added on request, and for DAQUAR whenever WordNet is installed.
+    """
+    evaluation = Evaluation(open_runs(run, model), features, dataset, backends.choose(device, plain))
+    split = split or "val"
+    table = evaluation.answered_questions(split)
+    caveats, similarity = evaluation.caveats(table, split), None
+    if wups or (wups is None and metric_of(table) is SETS):
+        try:
+            similarity = soft_sets.wordnet_similarity()
+        except VqaError as error:
+            if wups:
+                raise
+            say(f"WUPS is left out. {error}")
+    answered, scorer = evaluation.answer(table), Scorer(table, metric)
+    scores: Scores = {
+        "dataset": evaluation.dataset,
+        "split": split,
+        **scorer.summarise(answered),
+        "top5": scorer.top5(answered),
+        **caveats,
+    }
+    if similarity:
+        said, meant = list(map(first, answered)), list(map(commonest, table["answers"].to_pylist()))
+        scores["wups_0.9"], scores["wups_0.0"] = (
+            soft_sets.wups(said, meant, t, similarity) for t in (0.9, 0.0)
+        )
+    return scores
+
+
+def _is_ours(path: Path) -> bool:
+    with suppress(VqaError):
+        return path.read_bytes().endswith(SIGNATURE.encode()) and bool(read_results(path))
+    return False
+
+
+@explained
+@computing()
+def submit(
+    run: Runs,
+    split: str,
+    out: AnyPath,
+    features: AnyPath | Store | None = None,
+    *,
+    dataset: str | None = None,
+    model: Models = None,
+    device: str = "auto",
+    plain: bool = False,
+) -> Submission:
+    """Write the evaluation server's results file for a split, and check it."""
+    evaluation, path = (
+        Evaluation(open_runs(run, model), features, dataset, backends.choose(device, plain)),
+        Path(out),
+    )
+    require_replaceable(path, _is_ours, "a results file that vqa wrote")
+    if split == "test-dev" and evaluation.dataset == "vqa2":
+        if not len(of_splits(evaluation.whole, "test")):
+            raise VqaError(
+                "A VQA 2.0 test-dev upload must answer every test question. Put "
+                "v2_OpenEnded_mscoco_test2015_questions.json beside the other files and run `vqa extract` again."
+            )
+        say("A VQA 2.0 test-dev upload must list every test question, so the file answers them all.")
+        split = "test"
+    table = of_splits(evaluation.whole, split)
+    if not len(table):
+        table = evaluation.questions(split)
+    if evaluation.stores[0].states["skipped"]:
+        warn("The store was made with --limit, so the file lacks questions that a server would expect.")
+    if split != "train" and has_answers(table):
+        try:
+            evaluation.caveats(table, split)
+        except VqaError as error:
+            warn(f"A score of this file would mean little. {error}")
+    ids = table["question_id"].to_pylist()
+    results = list(map(Result, ids, map(first, evaluation.answer(table)), strict=True))
+    require_valid(results, dict(zip(ids, table["choices"].to_pylist(), strict=True)), path)
+    write_text(path, msgspec.json.encode(results).decode() + SIGNATURE)
+    return {
+        "out": str(path.absolute()),
+        "dataset": evaluation.dataset,
+        "split": split,
+        "questions": len(results),
+    }

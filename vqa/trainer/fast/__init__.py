@@ -1,0 +1,1 @@
+"""Building blocks that a backend swaps in: the same results, sooner."""

@@ -1,0 +1,41 @@
+"""A batch's loss and gradients."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from vqa.runtime.backends import Backend
+from vqa.runtime.backends.graphs import GRAPH, Replay
+from vqa.trainer.loader.batch import Batch
+from vqa.trainer.loader.examples import Examples, Shape
+from vqa.trainer.runs.calls import call, summed_loss
+
+
+class Backpropagation:
+    def __init__(self, model: nn.Module, backend: Backend, precision: str) -> None:
+        self._model, self._backend = model, backend
+        self._half = backend.training_half if precision == "auto" else None
+        self.weights = [weight for weight in model.parameters() if weight.requires_grad]
+        self.shape: Shape | None = None
+        self._replayed = Replay(self._differentiate, backend)
+
+    def capture(self, examples: Examples, batches: Sequence[np.ndarray]) -> None:
+        """Replay batches of one shape as a graph, if the model says that it does the same work for each."""
+        if batches and getattr(self._model, "static", False) is True and GRAPH.works(self._backend):
+            self.shape = examples.shape_for(batches)
+
+    def _differentiate(self, batch: Batch, count: Tensor) -> list[Tensor | None]:
+        with self._backend.autocast(self._half):
+            loss = summed_loss(call(self._model, batch), batch)
+        (loss / count).backward()
+        return [loss.detach(), *(weight.grad for weight in self.weights)]
+
+    def __call__(self, batch: Batch, count: int) -> Tensor:
+        """The summed loss. Each weight's `grad`, which must be None, becomes that of the loss divided by `count`."""
+        differentiate = self._replayed if Shape.of(batch) == self.shape else self._differentiate
+        loss, *gradients = differentiate(batch, torch.full((), count, device=self._backend.device))
+        for weight, gradient in zip(self.weights, gradients, strict=True):
+            weight.grad = None if gradient is None else gradient.to_dense()
+        return torch.as_tensor(loss)

@@ -1,0 +1,133 @@
+"""Everything about a run that is settled before its folder is touched."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+
+from vqa.data.files import AnyPath
+from vqa.data.images import PENDING
+from vqa.data.metric import OFFICIAL, SPELLING, TEXT
+from vqa.data.splits import Splits
+from vqa.data.store import Store, open_store
+from vqa.runtime.backends import Backend
+from vqa.runtime.errors import VqaError
+from vqa.runtime.progress import say, warn
+from vqa.trainer.config import Config
+from vqa.trainer.loader.examples import Examples
+from vqa.trainer.loader.grids import Grids
+from vqa.trainer.loader.lexicon import Lexicon
+from vqa.trainer.pretrained import sentences, word_weights
+from vqa.trainer.runs.models import AnyModel, ModelSource
+from vqa.trainer.runs.run import RESUME, Description, Run, give_models
+from vqa.trainer.settings import Settings, flat, load_config
+
+
+@dataclass(frozen=True)
+class Plan:
+    run: Run
+    splits: Splits
+    examples: Examples
+    val: pa.Table  # with the metric that this run validates by
+    val_grids: Grids
+    word_weights: word_weights.WordWeights | None
+
+
+def settle(
+    old: Run | None,
+    model: AnyModel | None,
+    config: Config | AnyPath | None,
+    set: Settings,
+    epochs: int | None,
+    seed: int | None,
+) -> tuple[ModelSource, Config]:
+    source = give_models([old], model)[0].source if old else ModelSource(model)
+    settings = load_config(
+        config or (old.config if old else None), set, source.settings, epochs=epochs, seed=seed
+    )
+    return source, msgspec.structs.replace(
+        settings, epochs=settings.epochs or (old.config.epochs if old else None)
+    )
+
+
+def divide(old: Run | None, features: AnyPath | Store | None, dataset: str | None, config: Config) -> Splits:
+    store = old.store(features) if old else open_store(features or "feats.zarr")
+    if store.states[PENDING]:
+        warn(f"{store.path} is incomplete: {store.states[PENDING]:,} images are not extracted yet.")
+    dataset = store.choose(dataset or (old.dataset_in(store) if old else None))
+    if not store.recipe.checked:
+        warn(
+            f"An earlier release made {store.path}. Run `vqa extract --images DIR` on it to have it checked."
+        )
+    return Splits(store, dataset, config, old.description.held_out if old else None)
+
+
+def make(splits: Splits, config: Config, source: ModelSource, old: Run | None, backend: Backend) -> Plan:
+    """Build the vocabularies, and settle what the config left to the data and to pretrained files."""
+    store, config, val = splits.store, config.scaled_to(len(splits.train)), splits.val
+    grids, val_grids = (Grids(store, table, backend, config.question_only) for table in (splits.train, val))
+    lexicon = Lexicon.learn(
+        splits,
+        config,
+        old.metric if old else splits.metric,
+        old.description.sentence_encoder_method if old else None,
+    )
+    encoded, weights, widths = lexicon.encode(splits.train, True, splits.words), None, {}
+    if lexicon.encoder:
+        widths = {"embedding_width": encoded.sentence_width}
+    elif old and old.has_weights and (config.word_vectors or config.skip_thoughts):
+        widths = {"embedding_width": old.config.embedding_width, "gru_width": old.config.gru_width}
+    elif weights := word_weights.read(config, lexicon.vocabulary.words):
+        widths = weights.widths
+    description = Description(
+        model=source.name,
+        config=msgspec.structs.replace(config, **widths),
+        recipe=old.recipe if old else store.recipe,
+        store=str(store.path),
+        dataset=splits.dataset,
+        metric=lexicon.metric.name,
+        fingerprint=splits.fingerprint(),
+        training_questions=len(splits.train),
+        answer_coverage=round(100 * float(np.mean(encoded.references[0].lengths > 0)), 2),
+        sentence_encoder_sha256=lexicon.encoder.sha256 if lexicon.encoder else None,
+        sentence_encoder_method=lexicon.encoder.method if lexicon.encoder else sentences.Method(),
+        held_out=splits.held_out,
+    )
+    run = Run(Path(), description, lexicon.vocabulary, source)
+    if old:
+        _require_same(old, run)
+        old.require_same_pictures(store, splits.train)
+        if old.metric is SPELLING and splits.metric is TEXT:  # so that its epochs can be compared
+            warn(f"{old.path} goes on validating by the metric that it began with. `vqa eval` has today's.")
+            val = val.replace_schema_metadata({"metric": OFFICIAL.name})
+    return Plan(run, splits, Examples(encoded, grids), val, val_grids, weights)
+
+
+def _require_same(old: Run, new: Run) -> None:
+    before, now = flat(old.config), flat(new.config)
+    fixed = before.keys() - {"epochs", "checkpoint_seconds"}
+    if changed := [f"{k} {before[k]}, not {now.get(k)}" for k in sorted(fixed) if before[k] != now.get(k)]:
+        raise VqaError(
+            f"{old.path} was started with {'; '.join(changed)}. Leave that out, or use another --out."
+        )
+    if old.description.sentence_encoder_sha256 != new.description.sentence_encoder_sha256:
+        raise VqaError(f"{old.config.sentence_encoder} has changed since {old.path} was started. Restore it.")
+    if old.description.fingerprint != new.description.fingerprint:
+        raise VqaError(
+            f"The questions or images have changed since {old.path} was started. Use another --out."
+        )
+
+
+def is_over(old: Run, new: Run) -> bool:
+    """Whether a run that can no longer go on has all of its epochs. Its weights are never trained over."""
+    if (old.path / RESUME).exists() or not old.has_weights:
+        return False
+    if len(old.history) != new.config.epochs:
+        raise VqaError(
+            f"{old.path} has {len(old.history)} epochs, and cannot go to {new.config.epochs} without its {RESUME}. "
+            "Put that back, or train into another --out."
+        )
+    say(f"{old.path} is finished.")
+    return True

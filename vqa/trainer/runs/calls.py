@@ -1,0 +1,91 @@
+"""Calling a model, and saying what is wrong with it in its author's terms."""
+
+import copy
+import math
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+import vqa
+from vqa.runtime.errors import VqaError, out_of_memory
+from vqa.trainer.loader.batch import Batch
+from vqa.trainer.model.output import Choices, Distribution, Output
+
+
+@contextmanager
+def blamed(name: str) -> Iterator[None]:
+    """Turns an error in a model into a message with the last line of the author's own that ran."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, VqaError) or out_of_memory(error):
+            raise
+        ours = (*torch.__path__, *vqa.__path__, "<", contextmanager.__code__.co_filename)
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)]
+        where = f" at {frames[-1].filename}, line {frames[-1].lineno}, `{frames[-1].line}`" if frames else ""
+        raise VqaError(f"{name} failed{where}: {type(error).__name__}: {error}") from error
+
+
+def _described(value: object) -> str:
+    return (
+        f"{value.dtype} of shape {list(value.shape)}"
+        if isinstance(value, Tensor)
+        else f"a {type(value).__name__}"
+    )
+
+
+def _maps(attention: Tensor, grid: int) -> Tensor:
+    """Glimpses may be left out, and cells may be in one row."""
+    if attention.ndim == 2 or (attention.ndim == 3 and attention.shape[1] == attention.shape[2] != grid**2):
+        attention = attention[:, None]
+    if attention.ndim == 3 and (side := math.isqrt(attention.shape[2])) ** 2 == attention.shape[2]:
+        attention = attention.unflatten(2, (side, side))
+    return attention
+
+
+def call(model: nn.Module, batch: Batch) -> Output:
+    with blamed(name := type(model).__name__):
+        returned = model(batch)
+    logits, attention, loss, search = returned if isinstance(returned, Output) else Output(returned)
+    shape, problem = [len(batch), batch.answers], None
+    maps = _maps(attention, batch.stored[0].shape[1]) if isinstance(attention, Tensor) else None
+    if not search and not (
+        isinstance(logits, Tensor) and logits.is_floating_point() and list(logits.shape) == shape
+    ):
+        problem = (
+            f"{_described(logits)}, where logits of questions x answers, {shape}, or a vqa.Output are needed"
+        )
+    elif attention is not None and (maps is None or maps.ndim != 4 or len(maps) != len(batch)):
+        problem = f"{_described(attention)} as attention, which must be questions x glimpses x h x w"
+    elif (loss is not None or logits is None) and not (isinstance(loss, Tensor) and loss.numel() == 1):
+        problem = f"{_described(loss)} as its loss, which must be one number: the mean over the questions"
+    if problem:
+        raise VqaError(
+            f"{name} returned {problem}. The batch had {len(batch)} questions about {len(batch.stored[0])} pictures."
+        )
+    return Output(logits, maps, loss, search)
+
+
+def summed_loss(output: Output, batch: Batch) -> Tensor:
+    """The model's own, or cross-entropy against the soft targets."""
+    if output.loss is not None or output.logits is None:
+        return len(batch) * torch.as_tensor(output.loss).float().sum()
+    ids, weights = batch.references
+    return -(output.logits.log_softmax(1, weights.dtype).gather(1, ids).where(weights > 0, 0) * weights).sum()
+
+
+def distribution(output: Output, answers: list[str], top: int, choices: Choices) -> Distribution:
+    if output.search:
+        return output.search(top, choices)
+    return answers, torch.as_tensor(output.logits).float().softmax(1)
+
+
+def rehearse(model: nn.Module, batch: Batch) -> None:
+    """Answer, which also settles any lazy layer; then take a step's gradient on a copy."""
+    with torch.no_grad():
+        call(model.eval(), copy.copy(batch))
+    with blamed(type(model).__name__):
+        summed_loss(call(copy.deepcopy(model).train(), batch), batch).backward()

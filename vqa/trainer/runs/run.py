@@ -1,0 +1,258 @@
+"""A run folder: everything needed to answer questions, without the store or the code's defaults."""
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypedDict
+
+import msgspec
+import pyarrow as pa
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from vqa.data.files import AnyPath, is_path, read_json, replacing, write_json, write_table
+from vqa.data.metric import METRICS as KNOWN_METRICS
+from vqa.data.metric import SPELLING, Metric
+from vqa.data.recipe import Recipe
+from vqa.data.store import Store, open_store
+from vqa.runtime.backends import Backend, Cpu
+from vqa.runtime.errors import VqaError, some
+from vqa.runtime.progress import warn
+from vqa.trainer.config import Config
+from vqa.trainer.fast.swap import swap_in
+from vqa.trainer.loader.batch import Vocabulary
+from vqa.trainer.loader.lexicon import Lexicon
+from vqa.trainer.pretrained.sentences import Method, open_encoder
+from vqa.trainer.runs.models import BUILT_IN, ModelName, Models, ModelSource
+
+Runs = AnyPath | Sequence[AnyPath]
+FORMAT_VERSION = 3
+DESCRIPTION, VOCABULARY, METRICS = "run.json", "vocabulary.json", "metrics.jsonl"
+BEST, LAST, RESUME = "best.safetensors", "last.safetensors", "resume.safetensors"
+TRAINED_ON = "trained_on.arrow"
+STARTING = ".starting"  # there until the first checkpoint is whole: nothing is lost by starting again
+
+
+class Description(msgspec.Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    model: ModelName = ModelName()
+    config: Config
+    recipe: Recipe
+    store: str
+    store_from_run: str = ""  # relative, for when both are moved together
+    dataset: str
+    metric: str
+    fingerprint: str
+    training_questions: int
+    answer_coverage: float
+    sentence_encoder_sha256: str | None = None
+    sentence_encoder_method: Method = Method()
+    held_out: list[int] = []
+
+
+class Epoch(TypedDict):
+    epoch: int
+    loss: float
+    accuracy: float
+    top5: float
+    questions: int
+    seconds: float
+    data_wait_seconds: float
+
+
+def best_epoch(history: list[Epoch]) -> Epoch:
+    """Of epochs that validate equally well, the later has learnt more."""
+    return max(reversed(history), key=lambda record: record["accuracy"])
+
+
+def save_tensors(path: Path, tensors: dict[str, Tensor], note: object = None) -> None:
+    with replacing(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        try:
+            save_file(tensors, partial, None if note is None else {"note": json.dumps(note)})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        with suppress(OSError):  # some mounts have no modes
+            partial.chmod(mode)  # safetensors makes its files private
+
+
+def load_tensors(path: Path) -> tuple[dict[str, Tensor], Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            note = json.loads((file.metadata() or {}).get("note", "null"))
+            return {key: file.get_tensor(key) for key in file.keys()}, note  # noqa: SIM118
+    except FileNotFoundError:
+        raise VqaError(
+            f"{path} is missing. Restore it or, if training stopped early, finish that with --resume."
+        ) from None
+    except SafetensorError as error:
+        raise VqaError(f"{path} is damaged ({error}). Restore it from a copy, or train again.") from error
+
+
+class Run:
+    def __init__(
+        self, path: Path, description: Description, vocabulary: Vocabulary, source: ModelSource | None = None
+    ) -> None:
+        self.path, self.description, self.vocabulary = path, description, vocabulary
+        self.config, self.recipe = description.config, description.recipe
+        self.given = source  # the user's word for which class this run's is
+
+    @staticmethod
+    def open(folder: AnyPath) -> Run:
+        path = Path(folder).absolute()
+        if not (path / DESCRIPTION).is_file():
+            raise VqaError(
+                f"{folder} is not a run: it has no {DESCRIPTION}. Pass a folder that `vqa train` made."
+            )
+        described = read_json(path / DESCRIPTION)
+        try:
+            if described["format_version"] > FORMAT_VERSION:
+                raise VqaError(
+                    f"{path} has run format {described['format_version']}. Upgrade vqa to open it."
+                )
+            vocabulary = Vocabulary(**msgspec.convert(read_json(path / VOCABULARY), dict[str, list[str]]))
+            return Run(path, msgspec.convert(described, Description), vocabulary)
+        except (KeyError, TypeError, msgspec.ValidationError) as error:
+            raise VqaError(f"The run {path} is damaged ({error}). Restore it from a copy.") from error
+
+    def save(self, trained_on: pa.Table) -> None:
+        self.description.store_from_run = os.path.relpath(self.description.store, self.path)
+        write_table(self.path / TRAINED_ON, trained_on)
+        write_json(self.path / VOCABULARY, self.vocabulary._asdict())
+        write_json(self.path / DESCRIPTION, msgspec.to_builtins(self.description))
+
+    @property
+    def metric(self) -> Metric:
+        """The one that its vocabulary was made with."""
+        if (self.description.format_version, self.description.metric) == (1, "vqa"):
+            return SPELLING
+        return KNOWN_METRICS[self.description.metric]
+
+    @property
+    def has_weights(self) -> bool:
+        saved = any((self.path / name).exists() for name in (BEST, LAST))
+        return (self.path / RESUME).exists() or (saved and not (self.path / STARTING).exists())
+
+    @property
+    def history(self) -> list[Epoch]:
+        file = self.path / METRICS
+        return msgspec.json.Decoder().decode_lines(file.read_bytes()) if file.exists() else []
+
+    @property
+    def last_store(self) -> Path | None:
+        """The store that moved or was copied together with the run; or else the one where it was."""
+        beside = self.path / self.description.store_from_run
+        places = [Path(os.path.normpath(beside)), beside, Path(self.description.store)]
+        return next((place.resolve() for place in places if (place / "zarr.json").exists()), None)
+
+    def store(self, features: AnyPath | Store | None = None) -> Store:
+        """The store given, or the one trained on. Its features must be of this run's recipe."""
+        features = features or self.last_store
+        if features is None:
+            raise VqaError(
+                f"This run's store is no longer at {self.description.store}. Pass --features STORE."
+            )
+        store = open_store(features)
+        what = f"The run {self.path.name} needs other features than {store.path} has:"
+        self.recipe.require_same(store.recipe, what, "Extract a store with the run's settings.")
+        if self.recipe.checked and not store.recipe.checked:
+            raise VqaError(
+                f"{store.path} is from an earlier release. Run `vqa extract --images DIR` on it first."
+            )
+        return store
+
+    def dataset_in(self, store: Store) -> str | None:
+        """The set that it trained on, if the store has one of that name."""
+        return self.description.dataset if self.description.dataset in store.datasets else None
+
+    def require_same_pictures(self, store: Store, table: pa.Table) -> None:
+        if self.recipe.checked:
+            return
+        if stretched := [i.name for i in store.find(table["image"].unique().to_pylist()) if i.stretched]:
+            raise VqaError(
+                f"The run {self.path.name} saw scans such as {some(stretched, 3)} darker than {store.path} has "
+                "them. Use its own store, or train again on this one."
+            )
+
+    @cached_property
+    def source(self) -> ModelSource:
+        model = self.description.model
+        if not self.given and not (model.built_in and model.name in BUILT_IN):
+            hint = (
+                f"--model {model}"
+                if model.file
+                else f"--model FILE.py:{model.name}, or in Python model={model.name}"
+            )
+            raise VqaError(
+                f"The run {self.path.name} has a model of its own, and loading a run executes nothing. If you trust that code, pass {hint}"
+            )
+        return self.given or ModelSource(model.name)
+
+    @cached_property
+    def lexicon(self) -> Lexicon:
+        name = self.config.sentence_encoder
+        encoder = open_encoder(name, self.description.sentence_encoder_method) if name else None
+        if encoder and encoder.sha256 != self.description.sentence_encoder_sha256:
+            raise VqaError(f"{name} has changed since this run. Restore its old weights.")
+        return Lexicon(self.vocabulary, self.metric, encoder)
+
+    def untrained(self) -> nn.Module:
+        """From the run's seed, so that random constants, which are not saved, are always the same."""
+        with Cpu().seeded(self.config.seed):
+            return self.source.build(
+                self.lexicon.sizes(self.recipe, self.config.embedding_width), self.config
+            )
+
+    def trained(self, backend: Backend) -> nn.Module:
+        """The best checkpoint."""
+        model = self.untrained()
+        try:
+            model.load_state_dict(load_tensors(self.path / BEST)[0])
+        except RuntimeError as error:
+            raise misfit(self.path / BEST, " ".join(str(error).split())[:300]) from error
+        return swap_in(model, backend).eval()
+
+
+def misfit(file: Path, detail: str) -> VqaError:
+    return VqaError(f"{file} does not fit the run's config and model ({detail}). Restore them as they were.")
+
+
+def give_models(runs: list[Run], models: Models) -> list[Run]:
+    """Give each run the class of its name; of several, the one whose file is as it was, or else where it was."""
+    given: Any = models if isinstance(models, list | tuple) else [models]
+    sources = [ModelSource(model) for model in given if model]
+    for source in sources:
+        if all(run.description.model.name != source.name.name for run in runs):
+            raise VqaError(
+                f"--model {source.name} is not the model of {some([f'{r.path.name} ({r.description.model})' for r in runs])}."
+            )
+    for run in runs:
+        own = run.description.model
+        named = [s for s in sources if s.name.name == own.name]
+        same = (
+            [s for s in named if s.name.sha256 == own.sha256]
+            or [s for s in named if s.name.file == own.file]
+            or named
+        )
+        if len({s.name.sha256 for s in same}) > 1:
+            raise VqaError(
+                f"{' or '.join(str(s.name) for s in same)} could be the model of {run.path.name}. Restore {own.file}."
+            )
+        if (source := next(iter(same), None)) and source.name.sha256 != own.sha256:  # type: ignore[assignment]
+            warn(
+                f"The file of {source.name} has changed since {run.path.name} was trained. Its answers may too."
+            )
+        run.given = source
+    return runs
+
+
+def open_runs(runs: Runs, models: Models = None) -> list[Run]:
+    paths: list[Any] = [runs] if is_path(runs) else list(runs)  # type: ignore[arg-type]
+    if not paths:
+        raise VqaError("Pass at least one run folder.")
+    return give_models([Run.open(path) for path in paths], models)

@@ -1,0 +1,197 @@
+"""From presets, files, `--set` and a model's own parameters to a Config."""
+
+import inspect
+import tomllib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from vqa.data.files import AnyPath, read_text
+from vqa.runtime.errors import VqaError, listed, suggest
+from vqa.runtime.progress import warn
+from vqa.trainer.config import PRESETS, Config
+
+Settings = Mapping[str, Any] | Sequence[str]
+_TYPES = {key: kind for key, kind in get_type_hints(Config, include_extras=True).items() if key != "model"}
+_FILES = ("word_vectors", "skip_thoughts", "sentence_encoder")
+_KEYS = list(_TYPES)
+HYBRID_ONLY = [
+    k
+    for k in _KEYS[_KEYS.index("embedding_width") : _KEYS.index("epochs")]
+    if k not in (*_FILES, "question_only")
+]
+
+
+def _as_json(value: Any) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(value))
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """What a model's class declares."""
+
+    name: str = "hybrid"
+    types: Mapping[str, Any] = field(default_factory=dict)  # of its constructor's parameters
+    values: Mapping[str, Any] = field(default_factory=dict)  # their defaults
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for the run's settings
+    takes_config: bool = True
+
+    def recorded(self) -> dict[str, Any]:
+        """Defaults go into the run too, so that a later edit of them leaves it as it was."""
+        plain = {}
+        for key in self.types:
+            with suppress(TypeError, msgspec.ValidationError):
+                if msgspec.convert(value := _as_json(self.values[key]), self.types[key]) == self.values[key]:
+                    plain[f"model.{key}"] = value
+        return plain
+
+    def arguments(self, config: Config) -> dict[str, Any]:
+        given = _checked(
+            {f"model.{k}": v for k, v in config.model.items()}, f"The run's {self.name}", Path(), self
+        )
+        for key in [
+            k for k in self.types if k not in config.model and self.values[k] is inspect.Parameter.empty
+        ]:
+            raise VqaError(f"{self.name} has no default for {key}. Pass --set model.{key}=VALUE.")
+        return {k.removeprefix("model."): v for k, v in given.items()} | (
+            {"config": config} if self.takes_config else {}
+        )
+
+
+def flat(config: Config) -> dict[str, Any]:
+    return {key: getattr(config, key) for key in _TYPES} | {f"model.{k}": v for k, v in config.model.items()}
+
+
+def heeded(config: Config, takes_config: bool) -> dict[str, Any]:
+    return {key: value for key, value in flat(config).items() if takes_config or key not in HYBRID_ONLY}
+
+
+def _interpret(kind: Any, text: str) -> Any:
+    """A value typed as text, in the form that its setting takes."""
+    text = text.strip().strip("\"'")
+    if get_origin(kind) is Annotated:
+        kind = get_args(kind)[0]
+    if (kind is Any or type(None) in get_args(kind)) and text.lower() in ("", "auto", "none"):
+        return None if kind is not Any or text == "None" else text
+    if type(None) in get_args(kind) and len(get_args(kind)) == 2:
+        return _interpret(next(other for other in get_args(kind) if other is not type(None)), text)
+    if (get_origin(kind) or kind) in (tuple, list, Sequence):
+        return [
+            _interpret([*get_args(kind), Any][0], part)
+            for part in text.strip("[]()").split(",")
+            if part.strip("\"' ")
+        ]
+    if kind is Any:
+        with suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads(f"value = {text.lower()}")["value"]
+    if get_origin(kind) is Literal:
+        return next((option for option in get_args(kind) if str(option).lower() == text.lower()), text)
+    return text if kind in (str, Any) else ("0" if text.startswith(".") else "") + text.lower()
+
+
+def _checked(settings: Mapping[str, Any], where: str, folder: Path, model: ModelSettings) -> dict[str, Any]:
+    checked, types = {}, _TYPES | {f"model.{key}": kind for key, kind in model.types.items()}
+    for typed, value in settings.items():
+        bare = typed.strip().lower().replace("-", "_")
+        key = typed if typed in types else next((key for key in types if key.lower() == bare), None)
+        if key is None:
+            own = (
+                f" {model.name} takes: {', '.join(f'model.{k}' for k in model.types) or 'none'}."
+                if "." in bare or model.types
+                else ""
+            )
+            raise VqaError(
+                f"{where}: there is no setting {typed!r}.{suggest(f'model.{bare}' if bare in model.types else bare, types)}{own} See: vqa config"
+            )
+        value = value.item() if hasattr(value, "item") else value  # a NumPy number
+        given = _interpret(types[key], str(value)) if isinstance(value, str | Path) else value
+        try:
+            checked[key] = msgspec.convert(given, types[key], strict=False)
+            _as_json(checked[key])
+        except (msgspec.ValidationError, TypeError) as error:
+            hint = (
+                f"Choose from: {', '.join(map(str, get_args(types[key])))}"
+                if get_origin(types[key]) is Literal
+                else error
+            )
+            raise VqaError(f"{where}: {key} cannot be {value!r}. {hint}.") from error
+        if key in _FILES and given and (path := folder / Path(given).expanduser()).exists():
+            checked[key] = str(path.resolve())
+    return checked
+
+
+def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A `[model]` table is the same as `model.KEY` lines."""
+    own = settings.get("model")
+    if not isinstance(own, Mapping):
+        return dict(settings)
+    return {k: v for k, v in settings.items() if k != "model"} | {f"model.{k}": v for k, v in own.items()}
+
+
+def _from_file(path: Path, model: ModelSettings) -> dict[str, Any]:
+    if not path.is_file():
+        raise VqaError(
+            f"--config {path} is neither a file nor a preset. The presets are: {', '.join(PRESETS)}."
+        )
+    try:
+        settings = _dotted(tomllib.loads(read_text(path)))
+    except tomllib.TOMLDecodeError as error:
+        raise VqaError(f'{path} is not valid TOML: {error}. Write lines such as: fusion = "mutan"') from error
+    for key in [key for key, value in settings.items() if isinstance(value, dict) and "." not in key]:
+        raise VqaError(f"{path}: settings take no [{key}] heading. Remove that line.")
+    preset = str(settings.pop("preset", "default")).lower()
+    if preset not in PRESETS:
+        raise VqaError(f"{path}: preset cannot be {preset!r}. Choose from: {', '.join(PRESETS)}.")
+    return PRESETS[preset] | _checked(settings, str(path), path.parent, model)
+
+
+def _require_heeded(model: ModelSettings, typed: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
+    ignored = [
+        key
+        for key in HYBRID_ONLY
+        if chosen.get(key, usual := getattr(Config(), key)) != usual or key in typed
+    ]
+    for key in [key for key in ignored if key in typed and key in model.types]:
+        raise VqaError(f"--set {key} is the hybrid model's. For that of {model.name}, write model.{key}.")
+    if ignored:
+        warn(f"{model.name} ignores these settings of the hybrid model: {', '.join(ignored)}.")
+
+
+def load_config(
+    source: Config | AnyPath | None = None,
+    settings: Settings = (),
+    model: ModelSettings | None = None,
+    **flags: Any,
+) -> Config:
+    """The model's defaults; a preset, file or Config; `settings` (a mapping, or `key=value` strings); `flags` that are set."""
+    model, chosen = model or ModelSettings(), {}
+    values = model.recorded() | _checked(model.defaults, f"{model.name}.defaults", Path(), model)
+    if isinstance(source, Config):
+        values |= flat(source)
+    else:
+        source = str(source or "default")
+        chosen = PRESETS[source] if source in PRESETS else _from_file(Path(source), model)
+    if not isinstance(settings, Mapping):
+        settings = listed(settings)
+        for setting in [setting for setting in settings if "=" not in setting]:
+            raise VqaError(f"--set {setting}: write key=value, such as --set fusion=mutan")
+        settings = dict(setting.split("=", 1) for setting in settings)
+    typed = _checked(_dotted(settings), "--set", Path(), model)
+    if not model.takes_config:
+        _require_heeded(model, typed, chosen)
+    values |= (
+        chosen
+        | typed
+        | _checked({k: v for k, v in flags.items() if v is not None}, "The flags", Path(), model)
+    )
+    own = {key.removeprefix("model."): _as_json(values.pop(key)) for key in list(values) if key not in _TYPES}
+    config = msgspec.convert(values | {"model": own}, Config)
+    if len(sources := [key for key in _FILES if getattr(config, key)]) > 1:
+        raise VqaError(f"{' and '.join(sources)} each supply the question encoder. Set only one.")
+    if config.sentence_encoder and config.self_attention:
+        raise VqaError("self_attention works on the GRU, which sentence_encoder replaces. Set only one.")
+    return config
