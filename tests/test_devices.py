@@ -149,7 +149,7 @@ def test_the_doctor_checks_a_gpus_blocks(gpu):
         "graph",
         "cuDNN convolution",
     }
-    assert result["ok"], result
+    assert result["ok"], [check for check in result["blocks"] + result["stages"] if not check["ok"]]
 
 
 def test_recurrent_layers_stay_in_float32_under_autocast(gpu):

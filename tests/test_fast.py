@@ -82,10 +82,13 @@ def test_a_layer_with_a_forward_of_its_own_is_left_alone():
     assert_swap_changes_nothing(Doubled(4, 3), lambda m, x: m(x), torch.randn(2, 4, requires_grad=True))
 
 
-def test_dropout_drops_its_share_and_keeps_the_mean():
+@pytest.mark.parametrize("size", [200_000, 2_000_001])
+def test_dropout_drops_its_share_and_keeps_the_mean(size):
     layer = swap_in(nn.Dropout(0.3), Cpu())
-    dropped = layer(torch.ones(200_000))
+    dropped = layer(torch.ones(size))
     assert ((dropped == 0).float().mean().item(), dropped.mean().item()) == pytest.approx((0.3, 1), abs=0.01)
+    torch.manual_seed(0)
+    assert torch.equal(layer(torch.ones(size)), dropped) and not torch.equal(layer(torch.ones(size)), dropped)
     assert layer.eval()(torch.ones(9)).all()
 
 

@@ -147,11 +147,11 @@ def _train(folder: Path, device: str) -> str:
 @computing()
 def doctor(device: str = "auto") -> Diagnosis:
     """Needs no network and no data. The result names no user, host or file of yours."""
-    backend = backends.choose(device)
     found = {
         str(b): backends.fault(b) or b.describe()
         for b in dict.fromkeys([*backends.find("auto"), backends.Cpu()])
     }
+    backend = backends.choose(device)
     blocks = [
         _check(b.name, partial(_compare, partial(b.fault, backend))) for b in BLOCKS if b.offered(backend)
     ]

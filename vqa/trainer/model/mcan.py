@@ -24,7 +24,9 @@ class Attend(nn.Module):
             z.unflatten(2, (self.heads, -1)).transpose(1, 2)
             for z in (self.query(x), self.key(y), self.value(y))
         )
-        mixed = F.scaled_dot_product_attention(q, k, v, None if mask is None else mask[:, None, None])
+        scores = q @ k.mT / q.shape[3] ** 0.5  # questions x heads x len(x) x len(y)
+        scores = scores if mask is None else scores.masked_fill(~mask[:, None, None], -torch.inf)
+        mixed = scores.softmax(3) @ v
         return self.norm(x + self.dropout(self.merge(mixed.transpose(1, 2).flatten(2))))
 
 
