@@ -17,7 +17,8 @@ benchmark: .venv/.installed
 
 gpu-check: .venv/.installed-dev
 	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'PyTorch sees no GPU.')"
-	$(BIN)/pytest tests/test_backbone.py tests/test_model.py tests/test_batches.py tests/test_training.py tests/test_predict.py
+	$(BIN)/vqa doctor --device cuda
+	$(BIN)/pytest -m gpu
 	$(BIN)/python benchmarks/speed.py extract train
 
 $(BIN)/python:

@@ -1,6 +1,6 @@
 """Times the product beside the baseline, on a CPU or a GPU, and prints the tables of docs/speed.md.
 
-python benchmarks/speed.py [extract] [train] [commands] [variants] [workers]
+python benchmarks/speed.py [extract] [train] [commands] [variants] [models] [workers]
 """
 
 import argparse
@@ -14,22 +14,21 @@ from functools import cache
 from pathlib import Path
 
 import generated
-import numpy as np
 import torch
 from measure import header, row, run, vqa
 from torch.utils.flop_counter import FlopCounterMode
-from vqa.trainer.batches import Examples, cut
-from vqa.trainer.model.layers import times_transposed
 
-from vqa import load_run, open_store
+from vqa import Loader, load_run, open_store
 from vqa.pipeline.architectures import RESNETS, STEM
-from vqa.runtime.machine import has_bf16, keep_freed_memory, pick_device
-from vqa.trainer.loader.grids import Grids
+from vqa.runtime import backends
+from vqa.runtime.machine import keep_freed_memory
+from vqa.trainer.fast import layers
+from vqa.trainer.fast.swap import swap_in
 from vqa.trainer.runs.run import Run
 
-DEVICE = pick_device("auto")
-ON_GPU = DEVICE.type == "cuda"
-PRECISIONS = ["auto"] if ON_GPU else ["auto", "fp32"] if has_bf16(DEVICE) else ["fp32"]
+BACKEND = backends.choose()
+DEVICE, ON_GPU = BACKEND.device, not BACKEND.shares_cores
+PRECISIONS = ["auto"] if ON_GPU else ["auto", "fp32"] if BACKEND.training_half else ["fp32"]
 LABELS = {"auto": "half" if ON_GPU else "bf16", "fp32": "fp32"}
 PHOTOS, IMAGES, EPOCHS = (50_000, 30_000, 8) if ON_GPU else (768, 6_000, 1)
 SMALL = 300
@@ -47,9 +46,10 @@ def peak(precision: str) -> float:
     a, b = torch.randn(
         2, side, side, device=DEVICE, dtype=torch.float32 if precision == "fp32" else torch.bfloat16
     )
+    product = layers.linear if layers.LINEAR.works(BACKEND) else torch.nn.functional.linear
     for _ in range(20):
         start = time.perf_counter()
-        times_transposed(a, b)[0, 0].item()
+        product(a, b)[0, 0].item()
         best = max(best, 2 * side**3 / (time.perf_counter() - start))
     return best
 
@@ -66,16 +66,13 @@ def flops_an_image() -> int:
 
 def flops_a_question(folder: str) -> float:
     """In the matrix products of one real training batch, forwards and backwards."""
-    trained, cpu = Run.open(folder), torch.device("cpu")
-    store, network = trained.store(), trained.untrained()
-    table = store.questions()
-    examples = Examples(Grids(store, table, cpu), trained.encode(table["question"].to_pylist()))
-    rows = cut(examples.grids.image_of, trained.config.batch_size, np.random.default_rng(0))[0]
-    with FlopCounterMode(display=False) as counter:
-        with torch.autocast("cpu", torch.bfloat16):
-            logits = network.head.output(network(examples.batch(rows).inputs)[0])
-        logits.sum().backward()
-    return counter.get_total_flops() / len(rows)
+    trained = Run.open(folder)
+    model = swap_in(trained.untrained(), backends.Cpu())
+    words = {"min_word_count": trained.config.min_word_count}
+    batch = next(iter(Loader(trained.store(), batch_size=trained.config.batch_size, holdout=True, set=words)))
+    with FlopCounterMode(display=False) as counter, torch.autocast("cpu", torch.bfloat16):
+        model(batch).logits.sum().backward()
+    return counter.get_total_flops() / len(batch)
 
 
 @cache
@@ -203,6 +200,25 @@ def variants() -> None:
         )
 
 
+def models() -> None:
+    header("Questions/s", *(f"{LABELS[p]}{flag}" for p in PRECISIONS for flag in ("", ", `--plain`")))
+    small_mcan = "mcan --set=model.width=128 --set=model.layers=2 --set=model.heads=4 --set=model.pool=true"
+    for model in ("hybrid", "saaa", "mcan" if ON_GPU else small_mcan):
+        runs = (
+            training(
+                IMAGES if ON_GPU else SMALL,
+                "--model",
+                *model.split(),
+                "--epochs=2",
+                f"--set=precision={p}",
+                *plain,
+            )
+            for p in PRECISIONS
+            for plain in ([], ["--plain"])
+        )
+        row(f"`{model.split()[0]}`", *(f"{done.result['questions_per_second']:,.0f}" for done in runs))
+
+
 def commands() -> None:
     columns, photo = [], photos(10) / generated.photo_name(0)
     for images, results in [(SMALL, 600), (IMAGES, 214_000)]:
@@ -262,13 +278,15 @@ def workers() -> None:
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (extract, train, variants, commands, workers)}
+    sections = {
+        section.__name__: section for section in (extract, train, variants, models, commands, workers)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections))
     chosen = [sections[name] for name in parser.parse_args().sections]
     keep_freed_memory()
     print(
-        torch.cuda.get_device_name() if ON_GPU else f"{torch.get_num_threads()} CPU threads",
+        BACKEND.describe(),
         "- torch",
         torch.__version__,
     )

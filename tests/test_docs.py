@@ -6,8 +6,10 @@ import shutil
 from pathlib import Path
 
 import made
+from safetensors.torch import load_file
 from support import TINY_FLAGS, TINY_SETS, command
 
+import vqa
 from vqa.trainer.config import Config
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -32,6 +34,27 @@ def test_the_walkthroughs_run(tmp_path):
             Path(redirect).write_text(printed)
     assert all(Path(file).exists() for file in ("look.png", "report.html", "ablation/ablation.csv"))
     assert '"mutan"' in Path("runs/mutan/run.json").read_text()
+
+
+def test_the_guide_to_extending_runs(store, data, monkeypatch, capsys):
+    shutil.copytree(store, "feats.zarr")
+    Path("coco").symlink_to(data / "coco")
+    monkeypatch.syspath_prepend(Path.cwd())
+    for language, block in re.findall(
+        r"```(\w+)\n(.*?)```", (DOCS / "extending.md").read_text("utf-8"), re.DOTALL
+    ):
+        if language == "bash":
+            for line in block.splitlines():
+                command(*shlex.split(line)[1:])
+        elif named := re.match(r"# (\w+\.py)", block):
+            Path(named[1]).write_text(block)
+        else:
+            exec(block, {})
+    assert "fusion.image.weight" in load_file("runs/summed/best.safetensors")
+    assert vqa.info("mine.zarr")["recipe"]["channels"] == 320 and "mine" in vqa.info()["datasets"]
+    assert float(capsys.readouterr().out) == vqa.evaluate("runs/film", model="film.py:Film")["accuracy"]
+    exec(blocks("models.md", "python"), names := {})
+    assert names["adam"].state[names["model"].answer.bias]["step"] == 2
 
 
 def test_the_store_examples_run(store, capsys):

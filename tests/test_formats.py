@@ -18,14 +18,15 @@ from vqa.data.recipe import UNSTRETCHED
 from vqa.runtime.hub import sha256
 
 FIXTURES, QUESTION = Path(__file__).parent / "fixtures", "What color is the wall?"
-VERSIONS = ["1", "2"]
+STORE_OF_RUN = {"1": "1", "2": "2", "3": "2"}
+VERSIONS = list(STORE_OF_RUN)
 
 
 def expected(version):
     return json.loads((FIXTURES / f"expected-{version}.json").read_text())
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", ["1", "2"])
 def test_a_released_store_opens_whole(version):
     store, wanted = open_store(FIXTURES / f"store-{version}"), expected(version)
     assert store.info(verify=True)["complete"] and store.names == wanted["names"]
@@ -38,7 +39,10 @@ def test_a_released_run_gives_the_answers_that_it_gave(version):
     run, wanted = FIXTURES / f"run-{version}", expected(version)
     answers = vqa.load_run(run, device="cpu").ask(FIXTURES / "picture.png", QUESTION)
     assert dict(answers) == pytest.approx(wanted["probabilities"], abs=1e-3)
-    assert vqa.evaluate(run, features=FIXTURES / f"store-{version}")["accuracy"] == wanted["accuracy"]
+    assert (
+        vqa.evaluate(run, features=FIXTURES / f"store-{STORE_OF_RUN[version]}")["accuracy"]
+        == wanted["accuracy"]
+    )
 
 
 @pytest.mark.parametrize("version", VERSIONS)

@@ -23,7 +23,8 @@ class Backpropagation:
 
     def capture(self, examples: Examples, batches: Sequence[np.ndarray]) -> None:
         """Replay batches of one shape as a graph, if the model says that it does the same work for each."""
-        if batches and getattr(self._model, "static", False) is True and GRAPH.works(self._backend):
+        static = "static" in vars(type(self._model)) and self._model.static is True  # a subclass may not be
+        if batches and static and GRAPH.works(self._backend):
             self.shape = examples.shape_for(batches)
 
     def _differentiate(self, batch: Batch, count: Tensor) -> list[Tensor | None]:

@@ -13,6 +13,8 @@ from vqa.trainer.model.question import QuestionEncoder
 
 
 class Hybrid(nn.Module):
+    static = True
+
     def __init__(self, sizes: Sizes, config: Config) -> None:
         super().__init__()
         asked, width = sizes.sentence or config.gru_width, config.fusion_width
@@ -31,7 +33,7 @@ class Hybrid(nn.Module):
             if spells
             else Classifier(width, sizes.answers)
         )
-        self.static = type(self) is Hybrid and not spells  # the decoder's steps depend on the answers
+        self.static = not spells  # the decoder's steps depend on the answers
         for layer in self.modules() if config.init == "he" else ():  # Eq. 1
             if isinstance(layer, nn.Linear):
                 nn.init.kaiming_normal_(layer.weight)
