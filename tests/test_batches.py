@@ -121,6 +121,8 @@ def test_a_loader_shuffles_each_epoch_by_its_seed_and_resumes_where_it_was(store
     assert ids(itertools.islice(broken, 3)) == second[:3]
     resumed.load_state_dict(broken.state_dict())
     assert (ids(resumed), ids(resumed), ids(broken)) == (second[3:], third, third)
+    resumed.sampler.set_epoch(1)
+    assert ids(resumed) == second
 
 
 def test_a_loader_holds_images_out_only_when_asked(store):

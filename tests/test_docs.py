@@ -65,4 +65,4 @@ def test_the_store_examples_run(store, capsys):
 
 def test_every_setting_is_documented():
     page = (DOCS / "training.md").read_text("utf-8")
-    assert [name for name in Config.__struct_fields__ if f"`{name}`" not in page] == []
+    assert [name for name in Config.__struct_fields__ if not re.search(rf"`{name}(\.KEY)?`", page)] == []

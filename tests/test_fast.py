@@ -74,6 +74,12 @@ def test_a_penalty_on_gradients(layer):
     assert_swap_changes_nothing(layer, penalty, torch.randn(4, 3, 5, requires_grad=True))
 
 
+@pytest.mark.parametrize("tokens", [[[2, 0, 4, 5], [3, 3, 0, 0]], [[0, 0], [2, 3]], [[2, 3, 0], [2, 0, 0]]])
+def test_a_gru_over_tokens_wherever_their_zeros_are(tokens):
+    plain, words, tokens = vqa.TokenGRU(3, 4), nn.Embedding(6, 3), torch.tensor(tokens)
+    torch.testing.assert_close(swap_in(copy.deepcopy(plain), Cpu())(words, tokens), plain(words, tokens))
+
+
 def test_a_layer_with_a_forward_of_its_own_is_left_alone():
     class Doubled(nn.Linear):
         def forward(self, x):

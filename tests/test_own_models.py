@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
 from support import SMALL_MODELS, command, command_json, free_port, same_weights
 from torch import nn
@@ -15,6 +16,7 @@ from torch import nn
 import vqa
 from vqa import VqaError
 from vqa.app.serve import create_app
+from vqa.trainer.model.saaa import Saaa
 from vqa.trainer.runs.run import Run
 
 FILM = '''
@@ -27,6 +29,7 @@ from torch import nn
 import vqa
 
 Path("ran").touch()
+print("loaded")
 
 
 class Film(nn.Module):
@@ -171,7 +174,7 @@ def test_settings_take_the_types_of_the_constructor(film):
     own = {key.removeprefix("model."): value for key, value in config.items() if "." in key}
     assert own == {"width": 8, "act": "Tanh", "shape": [3, 4.5], "rate": 0.5, "name": "Big"}
     assert (config["batch_size"], config["learning_rate"], "fusion" in config) == (16, 0.1, False)
-    Path("saved.toml").write_text(command("config", "c.toml", "--model", film).stdout)
+    Path("saved.toml").write_text(command("config", "c.toml", "--model", film).stdout.removeprefix("loaded"))
     assert vqa.config("saved.toml", model=film) == vqa.config("c.toml", {"model": {"width": 8}}, model=film)
 
 
@@ -222,6 +225,8 @@ def returning(function):
     [
         (lambda y, _: y[:, 1:], r"of shape \[5, \d+\], where logits of questions x answers"),
         (lambda y, batch: y[: len(batch.grids)], "5 questions about 2 pictures"),
+        (lambda y, _: y.squeeze(), "had 1 questions"),
+        (lambda y, _: vqa.Output(y, attention=y.new_ones(len(y), 3, 3, 2)), "as attention"),
         (lambda y, _: (y, y), "a tuple, where logits"),
         (lambda y, _: y.argmax(1), "torch.int64"),
         (lambda y, _: vqa.Output(y, attention=y[:, :5]), "as attention"),
@@ -291,3 +296,75 @@ def test_a_run_cannot_name_a_module_to_import(run):
     with pytest.raises(VqaError, match="executes nothing"):
         vqa.load_run("run")
     assert not Path("ran").exists()
+
+
+def test_a_recorded_value_reaches_the_constructor_as_it_was(store):
+    class Net(returning(lambda y, _: y)):
+        def __init__(self, sizes, mode: str | None = "none", gap=" ", kind: str | None = None, pair=(1, 2)):
+            super().__init__(sizes)
+            given.append((mode, gap, kind, pair))
+
+    given = []
+    vqa.train(store, "vqa2", set=["model.kind=auto"], model=Net, epochs=1, out="run")
+    vqa.load_run("run", model=Net)
+    assert given == 2 * [("none", " ", "auto", (1, 2))]
+
+
+def test_a_subclass_that_passes_keywords_on_takes_its_bases_settings():
+    class Deeper(Saaa):
+        def __init__(self, sizes, extra: int = 1, **others):
+            super().__init__(sizes, width=8, **others)
+
+    own = {k: v for k, v in vqa.config(set=["model.glimpses=3"], model=Deeper).items() if "." in k}
+    assert own == {"model.extra": 1, "model.glimpses": 3}
+
+
+def test_each_file_imports_the_helpers_beside_it(store, capsys):
+    for width in (3, 4):
+        Path(f"v{width}/parts").mkdir(parents=True)
+        Path(f"v{width}/parts/sizes.py").write_text(f"WIDTH = {width}")
+        Path(f"v{width}/helper.py").write_text("from parts.sizes import WIDTH")
+        Path(f"v{width}/net.py").write_text("from helper import WIDTH\n" + FILM.replace("= 16,", "= WIDTH,"))
+        assert vqa.config(model=f"v{width}/net.py:Film")["model.width"] == width
+    vqa.train(store, "vqa2", model="v3/net.py:Film", epochs=1, out="run")
+    Path("v3/parts/sizes.py").write_text("WIDTH = 33")
+    vqa.evaluate("run", model="v3/net.py:Film")
+    assert "has changed since run was trained" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("future", ["", "from __future__ import annotations\n"])
+def test_a_name_that_only_a_type_checker_knows_spoils_no_other_annotation(future):
+    Path("film.py").write_text(
+        future + FILM.replace("self, sizes,", "self, sizes: Sizes,").replace("rate=0", "rate: Share = 0")
+    )
+    config = vqa.config(set=["model.act=tanh", "model.rate=0.5"], model=MODEL)
+    assert (config["model.act"], config["model.rate"]) == ("Tanh", 0.5)
+
+
+def test_the_weights_that_were_validated_are_the_saved_ones_whatever_refers_to_them(store):
+    class Net(nn.Module):
+        def __init__(self, sizes):
+            super().__init__()
+            self.out, self.count = (
+                nn.Linear(sizes.channels, sizes.answers),
+                nn.Parameter(torch.arange(3), False),
+            )
+            self.head = lambda x: self.out(x)
+
+        def forward(self, batch):
+            logits = self.head(batch.per_question(batch.pooled.mean))
+            if not self.training:
+                seen.append(logits)
+            return logits
+
+    seen = []
+    vqa.train(store, "vqa2", set={"average_weights": 0.9}, model=Net, epochs=1, out="run")
+    vqa.evaluate("run", model=Net)
+    torch.testing.assert_close(seen[-2], seen[-1])
+
+
+def test_logits_that_are_not_finite_are_never_an_answer(store):
+    with pytest.raises(VqaError, match="not finite when it answers"):
+        vqa.train(
+            store, "vqa2", model=returning(lambda y, _: y if y.requires_grad else y * torch.nan), out="run"
+        )

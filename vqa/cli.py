@@ -6,6 +6,7 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,6 +25,14 @@ _NUMBERS = {"epochs", "grid", "limit", "port", "seed", "seeds", "size", "top", "
 
 
 class _Command(TyperCommand):
+    results = sys.stdout
+
+    def invoke(self, ctx: Any) -> Any:
+        """Whatever a user's model prints stays out of the JSON."""
+        _Command.results = sys.stdout
+        with redirect_stdout(sys.stderr if ctx.params.get("as_json") else sys.stdout):
+            return super().invoke(ctx)
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """The last of a repeated flag would win without a word. A number may override, as scripts expect;
         of two files or names, both may be meant."""
@@ -81,7 +90,7 @@ Limit = Annotated[int | None, Option(help="Use only a sample of this many images
 
 def _print(view: str, result: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
-        print(json.dumps(result), flush=True)
+        print(json.dumps(result), file=_Command.results, flush=True)
     else:
         getattr(display, view)(result)
 
@@ -392,7 +401,11 @@ def serve(
     """Open a local page to ask on."""
 
     def ready(url: str) -> None:
-        print(json.dumps({"url": url}) if as_json else f"Open {url} (Ctrl-C stops the server)", flush=True)
+        print(
+            json.dumps({"url": url}) if as_json else f"Open {url} (Ctrl-C stops the server)",
+            file=_Command.results,
+            flush=True,
+        )
 
     vqa.serve(runs, host, port, model=models, weights=weights, device=device, plain=plain, ready=ready)
 

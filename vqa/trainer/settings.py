@@ -1,10 +1,10 @@
 """From presets, files, `--set` and a model's own parameters to a Config."""
 
-import inspect
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
@@ -18,12 +18,9 @@ from vqa.trainer.config import PRESETS, Config
 Settings = Mapping[str, Any] | Sequence[str]
 _TYPES = {key: kind for key, kind in get_type_hints(Config, include_extras=True).items() if key != "model"}
 _FILES = ("word_vectors", "skip_thoughts", "sentence_encoder")
-_KEYS = list(_TYPES)
-HYBRID_ONLY = [
-    k
-    for k in _KEYS[_KEYS.index("embedding_width") : _KEYS.index("epochs")]
-    if k not in (*_FILES, "question_only")
-]
+_SHAPING = list(_TYPES)[list(_TYPES).index("embedding_width") : list(_TYPES).index("epochs")]
+HYBRID_ONLY = [key for key in _SHAPING if key not in (*_FILES, "question_only")]
+Values = dict[str, object]  # by key; a model's own as `model.KEY`
 
 
 def _as_json(value: Any) -> Any:
@@ -40,91 +37,73 @@ class ModelSettings:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the run's settings
     takes_config: bool = True
 
-    def recorded(self) -> dict[str, Any]:
+    def recorded(self) -> Values:
         """Defaults go into the run too, so that a later edit of them leaves it as it was."""
         plain = {}
-        for key in self.types:
+        for key in [key for key in self.types if key in self.values]:
             with suppress(TypeError, msgspec.ValidationError):
                 if msgspec.convert(value := _as_json(self.values[key]), self.types[key]) == self.values[key]:
                     plain[f"model.{key}"] = value
         return plain
 
-    def arguments(self, config: Config) -> dict[str, Any]:
-        given = _checked(
-            {f"model.{k}": v for k, v in config.model.items()}, f"The run's {self.name}", Path(), self
-        )
-        for key in [
-            k for k in self.types if k not in config.model and self.values[k] is inspect.Parameter.empty
-        ]:
+    def arguments(self, config: Config) -> Values:
+        for key in [k for k in self.types if k not in config.model and self.values.get(k) is Parameter.empty]:
             raise VqaError(f"{self.name} has no default for {key}. Pass --set model.{key}=VALUE.")
-        return {k.removeprefix("model."): v for k, v in given.items()} | (
-            {"config": config} if self.takes_config else {}
-        )
+        given = {key: msgspec.convert(value, self.types.get(key, Any)) for key, value in config.model.items()}
+        return given | ({"config": config} if self.takes_config else {})
 
 
-def flat(config: Config) -> dict[str, Any]:
+def flat(config: Config) -> Values:
     return {key: getattr(config, key) for key in _TYPES} | {f"model.{k}": v for k, v in config.model.items()}
 
 
-def heeded(config: Config, takes_config: bool) -> dict[str, Any]:
+def heeded(config: Config, takes_config: bool) -> Values:
     return {key: value for key, value in flat(config).items() if takes_config or key not in HYBRID_ONLY}
 
 
-def _interpret(kind: Any, text: str) -> Any:
-    """A value typed as text, in the form that its setting takes."""
-    text = text.strip().strip("\"'")
-    if get_origin(kind) is Annotated:
-        kind = get_args(kind)[0]
-    if (kind is Any or type(None) in get_args(kind)) and text.lower() in ("", "auto", "none"):
-        return None if kind is not Any or text == "None" else text
-    if type(None) in get_args(kind) and len(get_args(kind)) == 2:
-        return _interpret(next(other for other in get_args(kind) if other is not type(None)), text)
+def _interpret(kind: Any, text: str, unset: Sequence[str]) -> Any:
+    """A value typed as text, in the form that its setting takes. `unset` are the words for None."""
+    text, kind = text.strip().strip("\"'"), get_args(kind)[0] if get_origin(kind) is Annotated else kind
+    inner = [other for other in get_args(kind) if other is not type(None)]
+    if (kind is Any or len(inner) < len(get_args(kind))) and text.lower() in unset:
+        return None
+    if get_origin(kind) is Literal:
+        return next((option for option in inner if str(option).lower() == text.lower()), text)
     if (get_origin(kind) or kind) in (tuple, list, Sequence):
-        return [
-            _interpret([*get_args(kind), Any][0], part)
-            for part in text.strip("[]()").split(",")
-            if part.strip("\"' ")
-        ]
+        parts = [part for part in text.strip("[]()").split(",") if part.strip("\"' ")]
+        return [_interpret([*inner, Any][0], part, unset) for part in parts]
+    if len(inner) == 1:
+        return _interpret(inner[0], text, unset)
     if kind is Any:
         with suppress(tomllib.TOMLDecodeError):
             return tomllib.loads(f"value = {text.lower()}")["value"]
-    if get_origin(kind) is Literal:
-        return next((option for option in get_args(kind) if str(option).lower() == text.lower()), text)
     return text if kind in (str, Any) else ("0" if text.startswith(".") else "") + text.lower()
 
 
-def _checked(settings: Mapping[str, Any], where: str, folder: Path, model: ModelSettings) -> dict[str, Any]:
-    checked, types = {}, _TYPES | {f"model.{key}": kind for key, kind in model.types.items()}
+def _checked(settings: Mapping[str, Any], where: str, folder: Path, model: ModelSettings) -> Values:
+    checked, own = {}, {f"model.{key}": kind for key, kind in model.types.items()}
     for typed, value in settings.items():
-        bare = typed.strip().lower().replace("-", "_")
-        key = typed if typed in types else next((key for key in types if key.lower() == bare), None)
-        if key is None:
-            own = (
-                f" {model.name} takes: {', '.join(f'model.{k}' for k in model.types) or 'none'}."
-                if "." in bare or model.types
-                else ""
-            )
-            raise VqaError(
-                f"{where}: there is no setting {typed!r}.{suggest(f'model.{bare}' if bare in model.types else bare, types)}{own} See: vqa config"
-            )
+        bare, types = typed.strip().lower().replace("-", "_"), _TYPES | own
+        if not (key := typed if typed in types else next((k for k in types if k.lower() == bare), None)):
+            hint = suggest(f"model.{bare}" if bare in model.types else bare, types)
+            hint += f" {model.name} takes: {', '.join(own)}." if own else ""
+            hint = " Pass --model to choose one." if bare == "model" else hint
+            raise VqaError(f"{where}: there is no setting {typed!r}.{hint} See: vqa config")
+        kind, unset = types[key], ("none", "null") if key in own else ("", "auto", "none")
         value = value.item() if hasattr(value, "item") else value  # a NumPy number
-        given = _interpret(types[key], str(value)) if isinstance(value, str | Path) else value
+        given = _interpret(kind, str(value), unset) if isinstance(value, str | Path) else value
         try:
-            checked[key] = msgspec.convert(given, types[key], strict=False)
-            _as_json(checked[key])
+            checked[key] = _as_json(msgspec.convert(given, kind, strict=False))
+            msgspec.convert(checked[key], kind)  # as the run will have it
         except (msgspec.ValidationError, TypeError) as error:
-            hint = (
-                f"Choose from: {', '.join(map(str, get_args(types[key])))}"
-                if get_origin(types[key]) is Literal
-                else error
-            )
-            raise VqaError(f"{where}: {key} cannot be {value!r}. {hint}.") from error
+            options = get_origin(kind) is Literal and f"Choose from: {', '.join(map(str, get_args(kind)))}"
+            raise VqaError(f"{where}: {key} cannot be {value!r}. {options or error}.") from error
         if key in _FILES and given and (path := folder / Path(given).expanduser()).exists():
             checked[key] = str(path.resolve())
     return checked
 
 
-def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _dotted(settings: Mapping[str, Any]) -> Values:
     """A `[model]` table is the same as `model.KEY` lines."""
     own = settings.get("model")
     if not isinstance(own, Mapping):
@@ -132,7 +111,7 @@ def _dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in settings.items() if k != "model"} | {f"model.{k}": v for k, v in own.items()}
 
 
-def _from_file(path: Path, model: ModelSettings) -> dict[str, Any]:
+def _from_file(path: Path, model: ModelSettings) -> Values:
     if not path.is_file():
         raise VqaError(
             f"--config {path} is neither a file nor a preset. The presets are: {', '.join(PRESETS)}."
@@ -150,11 +129,8 @@ def _from_file(path: Path, model: ModelSettings) -> dict[str, Any]:
 
 
 def _require_heeded(model: ModelSettings, typed: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
-    ignored = [
-        key
-        for key in HYBRID_ONLY
-        if chosen.get(key, usual := getattr(Config(), key)) != usual or key in typed
-    ]
+    changed = {key for key, value in chosen.items() if value != getattr(Config(), key, value)}
+    ignored = [key for key in HYBRID_ONLY if key in changed or key in typed]
     for key in [key for key in ignored if key in typed and key in model.types]:
         raise VqaError(f"--set {key} is the hybrid model's. For that of {model.name}, write model.{key}.")
     if ignored:
@@ -168,7 +144,7 @@ def load_config(
     **flags: Any,
 ) -> Config:
     """The model's defaults; a preset, file or Config; `settings` (a mapping, or `key=value` strings); `flags` that are set."""
-    model, chosen = model or ModelSettings(), {}
+    model, chosen = model or ModelSettings(), Values()
     values = model.recorded() | _checked(model.defaults, f"{model.name}.defaults", Path(), model)
     if isinstance(source, Config):
         values |= flat(source)
@@ -183,12 +159,9 @@ def load_config(
     typed = _checked(_dotted(settings), "--set", Path(), model)
     if not model.takes_config:
         _require_heeded(model, typed, chosen)
-    values |= (
-        chosen
-        | typed
-        | _checked({k: v for k, v in flags.items() if v is not None}, "The flags", Path(), model)
-    )
-    own = {key.removeprefix("model."): _as_json(values.pop(key)) for key in list(values) if key not in _TYPES}
+    given = {flag: value for flag, value in flags.items() if value is not None}
+    values |= chosen | typed | _checked(given, "The flags", Path(), model)
+    own = {key.removeprefix("model."): values.pop(key) for key in list(values) if key not in _TYPES}
     config = msgspec.convert(values | {"model": own}, Config)
     if len(sources := [key for key in _FILES if getattr(config, key)]) > 1:
         raise VqaError(f"{' and '.join(sources)} each supply the question encoder. Set only one.")

@@ -4,23 +4,23 @@ import threading
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from vqa.data.caveats import Caveats
 from vqa.data.files import AnyPath
 from vqa.data.splits import Splits
 from vqa.data.store import Store
+from vqa.runtime.backends import Backend
 from vqa.runtime.errors import explained, optional
 from vqa.runtime.processes import ProcessGroup, join
 from vqa.runtime.progress import say
 from vqa.runtime.sharing import computing
 from vqa.trainer.config import Config
+from vqa.trainer.fast.swap import swap_in
 from vqa.trainer.fitting import plans
+from vqa.trainer.fitting.gradients import rehearse
 from vqa.trainer.fitting.loop import Trainer
-from vqa.trainer.loader.examples import Examples
 from vqa.trainer.runs import folders
-from vqa.trainer.runs.calls import rehearse
 from vqa.trainer.runs.models import AnyModel
 from vqa.trainer.runs.run import Epoch, Run, best_epoch
 from vqa.trainer.settings import Settings
@@ -68,28 +68,26 @@ def train(
     with _one_at_a_time, computing(), join(device, plain) as group:
         path, old = folders.locate(out, resume)
         source, settings = plans.settle(old, model, config, set, epochs, seed)
-        plan = plans.make(
-            plans.divide(old, features, dataset, settings), settings, source, old, group.backend
-        )
-        run, splits = plan.run, plan.splits
-        if old and plans.is_over(old, run):
+        splits = plans.divide(old, features, dataset, settings)
+        plan = plans.make(splits, settings, source, old, group.backend)
+        if old and plans.is_over(old, plan.run):
             return _summary(old, splits, old.history)
-        with group.backend.seeded(run.config.seed), group.backend.repeatable(exact=False):
-            network = _initial(plan)
+        with group.backend.seeded(settings.seed), group.backend.repeatable(exact=False):
+            network, run = _initial(plan, group.backend), plan.run
             run.path = path or group.gather(folders.new(splits.dataset) if group.leads else run.path)[0]
             with folders.claimed(run.path, fresh=old is None) if group.leads else nullcontext():
                 history = _fit(plan, network, group, logger, resumable)
         return _summary(run, splits, history)
 
 
-def _initial(plan: plans.Plan) -> nn.Module:
-    """On the CPU, so that every device and process starts from the same weights."""
+def _initial(plan: plans.Plan, backend: Backend) -> nn.Module:
+    """Built on the CPU, so that every device and process starts from the same weights."""
     network = plan.run.untrained()
-    if not plan.run.description.model.built_in:
-        last = len(plan.examples) - 1  # with more questions than pictures, so that mixing those up shows
-        rehearse(network, plan.examples.batch(np.array([0, 0, 0, last, last])).to("cpu"))
     if plan.word_weights:
         plan.word_weights.copy_into(network)
+    swap_in(network, backend)
+    if not plan.run.description.model.built_in:
+        rehearse(network, swap_in(plan.run.untrained(), backend), plan.examples, plan.run.config.precision)
     return network
 
 
@@ -107,9 +105,7 @@ def _fit(
         f"{len(run.vocabulary.answers):,} answers cover {run.description.answer_coverage:.1f}% of the training questions."
     )
     with logger.SummaryWriter(run.path / "tensorboard") if logger and group.leads else nullcontext() as logs:
-        for record in trainer.fit(
-            Examples(run.lexicon.encode(splits.val), plan.val_grids), plan.val, resumable
-        ):
+        for record in trainer.fit(plan.val_examples, plan.val, resumable):
             if logs:
                 for key in ("loss", "accuracy", "top5"):
                     logs.add_scalar(key, record[key], record["epoch"])

@@ -37,9 +37,9 @@ def _float32(value: Any) -> Any:
     return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
 
-def _in_float32(backend: Backend, layer: torch.nn.Module, *given: Any, **named: Any) -> Any:
+def _in_float32(backend: Backend, forward: Callable[..., Any], *given: Any, **named: Any) -> Any:
     with backend.autocast(None):
-        return type(layer).forward(layer, *_float32(given), **{k: _float32(v) for k, v in named.items()})
+        return forward(*_float32(given), **{k: _float32(v) for k, v in named.items()})
 
 
 class Cuda(Backend):
@@ -115,7 +115,7 @@ class Cuda(Backend):
         """Autocast would run cuDNN's recurrent layers in float16, where unscaled gradients vanish."""
         for layer in model.modules():
             if isinstance(layer, torch.nn.RNNBase):
-                layer.forward = partial(_in_float32, self, layer)
+                layer.forward = partial(_in_float32, self, layer.forward)
         return super().place(model)
 
     def seed(self, seed: int) -> None:

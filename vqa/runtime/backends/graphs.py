@@ -55,7 +55,8 @@ class Replay[T]:
         graph, inputs, result = self._recorded
         for recorded, new in zip(inputs, _tensors(arguments), strict=True):
             assert recorded.shape == new.shape
-            recorded.copy_(new)
+            if recorded.data_ptr() != new.data_ptr():
+                recorded.copy_(new)
         graph.replay()
         return result
 

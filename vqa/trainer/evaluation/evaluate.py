@@ -105,10 +105,8 @@ class Evaluation:
         """What must go with a score on `table`. Rows that a run trained on are refused, unless the set
         itself has them in both splits."""
         counts = []
-        for run, store, splits in (
-            zip(self.runs, self.stores, self._splits, strict=True) if split != "train" else ()
-        ):
-            if (trained := self._trained_on(run, store)) is None:
+        for run, store, splits in zip(self.runs, self.stores, self._splits, strict=True):
+            if split == "train" or (trained := self._trained_on(run, store)) is None:
                 continue
             if (shared := splits.overlap(trained, table, split)).leaked:
                 raise VqaError(
@@ -186,9 +184,8 @@ def evaluate(
     }
     if similarity:
         said, meant = list(map(first, answered)), list(map(commonest, table["answers"].to_pylist()))
-        scores["wups_0.9"], scores["wups_0.0"] = (
-            soft_sets.wups(said, meant, t, similarity) for t in (0.9, 0.0)
-        )
+        scores["wups_0.9"] = soft_sets.wups(said, meant, 0.9, similarity)
+        scores["wups_0.0"] = soft_sets.wups(said, meant, 0.0, similarity)
     return scores
 
 
@@ -212,11 +209,8 @@ def submit(
     plain: bool = False,
 ) -> Submission:
     """Write the evaluation server's results file for a split, and check it."""
-    evaluation, path = (
-        Evaluation(open_runs(run, model), features, dataset, backends.choose(device, plain)),
-        Path(out),
-    )
-    require_replaceable(path, _is_ours, "a results file that vqa wrote")
+    require_replaceable(path := Path(out), _is_ours, "a results file that vqa wrote")
+    evaluation = Evaluation(open_runs(run, model), features, dataset, backends.choose(device, plain))
     if split == "test-dev" and evaluation.dataset == "vqa2":
         if not len(of_splits(evaluation.whole, "test")):
             raise VqaError(

@@ -75,7 +75,8 @@ def token_forward(
 ) -> Tensor:
     """A node for each distinct prefix, as a state depends only on the words so far. Questions share their
     openings ("what color is the"), so this halves the work; padding costs nothing."""
-    if type(embedding) is not nn.Embedding or embedding.scale_grad_by_freq:
+    gaps = ((tokens != 0).int().diff() > 0).any() or not tokens[:, 0].all()
+    if gaps or type(embedding) is not nn.Embedding or embedding.scale_grad_by_freq:
         return TokenGRU.forward(gru, embedding, tokens, pooling)
     order = np.lexsort(tokens.numpy().T[::-1])
     ranked = tokens.numpy()[order]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vqa.data.files import write_text
 from vqa.runtime.processes import ProcessGroup
-from vqa.trainer.fitting.optimisation import Adam
+from vqa.trainer.fitting.optimisation import Adam, Average
 from vqa.trainer.runs import run
 
 MOST_TIME_SAVING = 0.05
@@ -36,7 +36,7 @@ class Checkpoints:
     """Writes in a thread, from copies. The file to resume from goes last, so the others are never behind it."""
 
     def __init__(
-        self, folder: Path, model: nn.Module, averaged: nn.Module, optimiser: Adam, group: ProcessGroup
+        self, folder: Path, model: nn.Module, averaged: Average, optimiser: Adam, group: ProcessGroup
     ) -> None:
         self.folder, self.writes, self._backend = folder, group.leads, group.backend
         self._model, self._averaged, self._optimiser = model, averaged, optimiser
@@ -47,7 +47,7 @@ class Checkpoints:
 
     @property
     def _state(self) -> dict[str, Tensor]:
-        unaveraged = {} if self._averaged is self._model else self._model.state_dict(prefix="unaveraged/")
+        unaveraged = self._model.state_dict(prefix="unaveraged/") if self._averaged.wanted else {}
         return self._averaged.state_dict() | self._optimiser.state | unaveraged
 
     def _snapshot(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from vqa.runtime.backends import Backend
 from vqa.runtime.backends.graphs import GRAPH, Replay
+from vqa.runtime.errors import VqaError
+from vqa.runtime.user_code import blamed
 from vqa.trainer.loader.batch import Batch
 from vqa.trainer.loader.examples import Examples, Shape
 from vqa.trainer.runs.calls import call, summed_loss
@@ -30,7 +32,8 @@ class Backpropagation:
     def _differentiate(self, batch: Batch, count: Tensor) -> list[Tensor | None]:
         with self._backend.autocast(self._half):
             loss = summed_loss(call(self._model, batch), batch)
-        (loss / count).backward()
+        with blamed(type(self._model).__name__):
+            (loss / count).backward()
         return [loss.detach(), *(weight.grad for weight in self.weights)]
 
     def __call__(self, batch: Batch, count: int) -> Tensor:
@@ -40,3 +43,19 @@ class Backpropagation:
         for weight, gradient in zip(self.weights, gradients, strict=True):
             weight.grad = None if gradient is None else gradient.to_dense()
         return torch.as_tensor(loss)
+
+
+def rehearse(model: nn.Module, spare: nn.Module, examples: Examples, precision: str) -> None:
+    """Answer, which also settles any lazy layer; then take a step's gradient on the spare."""
+    rows = np.array([0, 0, 0, -1, -1]) % len(examples)  # more questions than pictures, so that a mix-up shows
+    with torch.no_grad():
+        for count in (5, 1):
+            call(model.eval(), examples.batch(rows[:count]))
+    if odd := [k for k, v in model.state_dict().items() if not isinstance(v, Tensor) or v.is_complex()]:
+        raise VqaError(f"{type(model).__name__}: a run holds only real tensors, and {odd[0]} is not one.")
+    try:
+        Backpropagation(spare.train(), examples.grids.backend, precision)(examples.batch(rows), len(rows))
+    except VqaError as error:
+        raise VqaError(
+            f"{error}\nThat was in a step. To rule ours out: --plain --set precision=fp32"
+        ) from error

@@ -1,6 +1,5 @@
 """The training loop."""
 
-import copy
 import math
 import time
 from collections.abc import Iterator
@@ -16,10 +15,9 @@ from vqa.runtime.processes import ProcessGroup
 from vqa.runtime.progress import bar, say
 from vqa.runtime.sharing import deferred_signals
 from vqa.trainer.evaluation.answering import Member, answer_all
-from vqa.trainer.fast.swap import swap_in
 from vqa.trainer.fitting.checkpoints import Checkpoints
 from vqa.trainer.fitting.gradients import Backpropagation
-from vqa.trainer.fitting.optimisation import Adam, average, learning_rate
+from vqa.trainer.fitting.optimisation import Adam, Average, learning_rate
 from vqa.trainer.loader.examples import Examples
 from vqa.trainer.runs.run import Epoch, Run
 
@@ -31,9 +29,10 @@ class Trainer:
         self.run, self.config, self.examples, self.group = run, config, examples, group
         self.epochs, self.batch_size = config.epochs, config.batch_size
         self.steps_per_epoch = math.ceil(len(examples) / self.batch_size)
-        # What is validated and saved: a moving average of the weights, if the config asks for one.
-        self.averaged = swap_in(copy.deepcopy(model) if config.average_weights else model, backend)
-        self.model = model if model is self.averaged else swap_in(model, backend)
+        self.model, self.averaged = (
+            model,
+            Average(model, config.average_weights > 0),
+        )  # what is validated and saved
         self.optimiser = Adam(model, config.weight_decay, backend)
         self.checkpoints = Checkpoints(run.path, model, self.averaged, self.optimiser, group)
         self.progress = self.checkpoints.restore()
@@ -45,19 +44,19 @@ class Trainer:
     def fit(self, val: Examples, table: pa.Table, resumable: bool) -> Iterator[Epoch]:
         """Train the epochs that remain, and yield each one's record."""
         progress, checkpoints, scorer = self.progress, self.checkpoints, Scorer(table)
-        member = Member(self.averaged, self.run.vocabulary.answers, val)
+        member = Member(self.model, self.run.vocabulary.answers, val)
         self.examples.grids.keep_on_device()
         val.grids.keep_on_device()
         try:
             with deferred_signals() as signals:
                 for epoch in range(len(progress.history) + 1, self.epochs + 1):
                     self._epoch(epoch, signals)
-                    self.group.copy_from_leader(self.averaged.buffers())
-                    if not (
-                        answered := answer_all(
-                            [member], table, self.run.metric, self.group, lambda: bool(signals)
-                        )
-                    ):
+                    self._require_finite_weights()
+                    self.group.copy_from_leader(self.model.buffers())
+                    self.averaged.exchange()
+                    answered = answer_all([member], table, self.run.metric, self.group, lambda: bool(signals))
+                    self.averaged.exchange()
+                    if not answered:
                         self._check(0, signals)
                     yield self._record(epoch, scorer.accuracy(answered), scorer.top5(answered), len(table))
                     if epoch == self.epochs or (resumable and checkpoints.affordable):
@@ -94,8 +93,7 @@ class Trainer:
                     losses += self.backpropagate(batch, count)
                 group.sum_gradients(self.backpropagate.weights)
                 self.optimiser.step(progress.step, learning_rate(config, progress.step, steps))
-                if config.average_weights:
-                    average(self.averaged, self.model, min(progress.step, config.average_weights * steps))
+                self.averaged.update(min(progress.step, config.average_weights * steps))
                 if progress.step % backend.steps_between_checks == 0 or share is batches[-1][1]:
                     self._check(losses.item(), signals)
                     losses.zero_()
@@ -116,7 +114,8 @@ class Trainer:
             self.checkpoints.wait()
             self.group.gather(None)  # torchrun ends the others as soon as one process exits
             raise Stopped(
-                f"Saved at step {self.progress.step:,}. Continue with: --out {self.run.path} --resume", stop
+                f"Saved at step {self.progress.step:,}. Continue with: --out {self.run.path} --resume{self.run.description.model.flag}",
+                stop,
             )
 
     def _require_finite_weights(self) -> None:
@@ -135,7 +134,6 @@ class Trainer:
         )
 
     def _record(self, epoch: int, accuracy: float, top5: float, questions: int) -> Epoch:
-        self._require_finite_weights()
         progress, loss = self.progress, self.progress.loss / len(self.examples)
         seconds, waited = round(progress.seconds, 4), round(progress.waited, 4)
         record = Epoch(

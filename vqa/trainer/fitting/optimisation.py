@@ -19,12 +19,31 @@ def learning_rate(config: Config, step: int, steps: int) -> float:
     )
 
 
-@torch.no_grad()
-def average(averaged: nn.Module, latest: nn.Module, memory: float) -> None:
-    """One update of a moving average that remembers about `memory` steps. Buffers are copied."""
-    torch.foreach.lerp_(list(averaged.parameters()), list(latest.parameters()), 1 / max(1, memory))
-    for old, new in zip(averaged.buffers(), latest.buffers(), strict=True):
-        old.copy_(new)
+class Average:
+    """A moving average of the weights that train. Unless it is `wanted`, it is those weights themselves."""
+
+    def __init__(self, model: nn.Module, wanted: bool) -> None:
+        self._model, self.wanted = model, wanted
+        self._live: list[Tensor] = [w for w in model.parameters() if w.requires_grad and wanted]
+        self._means = [weight.detach().clone() for weight in self._live]
+
+    @torch.no_grad()
+    def update(self, memory: float) -> None:
+        """It remembers about `memory` steps."""
+        if self._means:
+            torch.foreach.lerp_(self._means, self._live, 1 / max(1, memory))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        means = dict(zip(self._live, self._means, strict=True))
+        return {k: means.get(v, v).detach() for k, v in self._model.state_dict(keep_vars=True).items()}
+
+    @torch.no_grad()
+    def exchange(self) -> None:
+        """Put the average into the model or, the second time, take it out again."""
+        for live, mean in zip(self._live, self._means, strict=True):
+            held = live.clone()
+            live.copy_(mean)
+            mean.copy_(held)
 
 
 class Adam:

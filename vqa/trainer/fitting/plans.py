@@ -31,7 +31,7 @@ class Plan:
     splits: Splits
     examples: Examples
     val: pa.Table  # with the metric that this run validates by
-    val_grids: Grids
+    val_examples: Examples
     word_weights: word_weights.WordWeights | None
 
 
@@ -102,7 +102,7 @@ def make(splits: Splits, config: Config, source: ModelSource, old: Run | None, b
         if old.metric is SPELLING and splits.metric is TEXT:  # so that its epochs can be compared
             warn(f"{old.path} goes on validating by the metric that it began with. `vqa eval` has today's.")
             val = val.replace_schema_metadata({"metric": OFFICIAL.name})
-    return Plan(run, splits, Examples(encoded, grids), val, val_grids, weights)
+    return Plan(run, splits, Examples(encoded, grids), val, Examples(lexicon.encode(val), val_grids), weights)
 
 
 def _require_same(old: Run, new: Run) -> None:

@@ -16,7 +16,7 @@ IMAGES_A_LOAD = 32
 
 class Grids:
     def __init__(self, store: Store, table: pa.Table, backend: Backend, blind: bool = False) -> None:
-        """`blind` puts one blank picture in the place of all."""
+        """`blind` makes every picture blank."""
         names = table["image"].combine_chunks().dictionary_encode()
         self.image_of = names.indices.to_numpy()
         self.store, self.backend, self.blind = store, backend, blind
@@ -55,9 +55,11 @@ class Grids:
 
     def distinct(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """These questions' images, and each question's place among them."""
-        return np.unique(self.image_of[rows] * (not self.blind), return_inverse=True)
+        return np.unique(self.image_of[rows], return_inverse=True)
 
     def fetch(self, images: np.ndarray) -> list[Tensor]:
+        if self.blind:
+            return [blank.expand(len(images), *blank.shape[1:]) for blank in self.resident]
         if not self.resident:
             return self._read(images)
         index = self.backend.upload(images)

@@ -59,6 +59,7 @@ class Loader:
             encoded, Grids(store, table, backends.choose(str(device), plain), config.question_only)
         )
         self._epoch = self._done = self._skip = 0
+        self.sampler = self  # where Lightning looks for `set_epoch`
 
     @staticmethod
     def _process() -> tuple[int, int]:
@@ -82,6 +83,10 @@ class Loader:
         for batch in self._examples.stream(shares):
             self._done += 1
             yield batch
+
+    def set_epoch(self, epoch: int) -> None:
+        """The next pass is this epoch's, counted from 0."""
+        self._epoch = epoch + bool(self._skip)
 
     def state_dict(self) -> dict[str, int]:
         return {"epoch": self._epoch, "batches": self._done}

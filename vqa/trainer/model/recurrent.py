@@ -26,6 +26,6 @@ class TokenGRU(nn.GRU):
     def forward(self, embedding: nn.Module, tokens: Tensor, pooling: Pooling = None) -> Tensor:  # type: ignore[override]
         """questions x words x width, where padding repeats a question's last state; or those pooled over the words."""
         states = super().forward(embedding(tokens))[0]
-        read = (tokens != 0).cumsum(1) - 1
+        read = ((torch.ones_like(tokens).cumsum(1) - 1) * (tokens != 0)).cummax(1).values  # the latest word
         states = states.take_along_dim(read[..., None], 1)
         return states.max(1).values if pooling == "max" else states[:, -1] if pooling else states

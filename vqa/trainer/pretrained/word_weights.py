@@ -31,7 +31,12 @@ class WordWeights:
         known, layers = torch.from_numpy(np.stack(list(self.vectors.values()))), list(model.modules())
         shape = (self.words, known.shape[1])
         table = next(
-            (x.weight for x in layers if isinstance(x, nn.Embedding) and x.weight.shape == shape), None
+            (
+                x.weight
+                for x in layers
+                if isinstance(x, nn.Embedding | nn.EmbeddingBag) and x.weight.shape == shape
+            ),
+            None,
         )
         gru = next((x.state_dict() for x in layers if isinstance(x, nn.GRU)), {})
         if table is None or any(k not in gru or gru[k].shape != v.shape for k, v in self.gru.items()):

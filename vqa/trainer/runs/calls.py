@@ -1,32 +1,14 @@
 """Calling a model, and saying what is wrong with it in its author's terms."""
 
-import copy
 import math
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-import vqa
-from vqa.runtime.errors import VqaError, out_of_memory
+from vqa.runtime.errors import VqaError
+from vqa.runtime.user_code import blamed
 from vqa.trainer.loader.batch import Batch
 from vqa.trainer.model.output import Choices, Distribution, Output
-
-
-@contextmanager
-def blamed(name: str) -> Iterator[None]:
-    """Turns an error in a model into a message with the last line of the author's own that ran."""
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        if isinstance(error, VqaError) or out_of_memory(error):
-            raise
-        ours = (*torch.__path__, *vqa.__path__, "<", contextmanager.__code__.co_filename)
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(ours)]
-        where = f" at {frames[-1].filename}, line {frames[-1].lineno}, `{frames[-1].line}`" if frames else ""
-        raise VqaError(f"{name} failed{where}: {type(error).__name__}: {error}") from error
 
 
 def _described(value: object) -> str:
@@ -58,8 +40,10 @@ def call(model: nn.Module, batch: Batch) -> Output:
         problem = (
             f"{_described(logits)}, where logits of questions x answers, {shape}, or a vqa.Output are needed"
         )
-    elif attention is not None and (maps is None or maps.ndim != 4 or len(maps) != len(batch)):
-        problem = f"{_described(attention)} as attention, which must be questions x glimpses x h x w"
+    elif attention is not None and (
+        maps is None or maps.ndim != 4 or maps.shape[::2] != (len(batch), maps.shape[3])
+    ):
+        problem = f"{_described(attention)} as attention, which must be questions x glimpses x h x h"
     elif (loss is not None or logits is None) and not (isinstance(loss, Tensor) and loss.numel() == 1):
         problem = f"{_described(loss)} as its loss, which must be one number: the mean over the questions"
     if problem:
@@ -80,12 +64,6 @@ def summed_loss(output: Output, batch: Batch) -> Tensor:
 def distribution(output: Output, answers: list[str], top: int, choices: Choices) -> Distribution:
     if output.search:
         return output.search(top, choices)
-    return answers, torch.as_tensor(output.logits).float().softmax(1)
-
-
-def rehearse(model: nn.Module, batch: Batch) -> None:
-    """Answer, which also settles any lazy layer; then take a step's gradient on a copy."""
-    with torch.no_grad():
-        call(model.eval(), copy.copy(batch))
-    with blamed(type(model).__name__):
-        summed_loss(call(copy.deepcopy(model).train(), batch), batch).backward()
+    if (probabilities := torch.as_tensor(output.logits).float().softmax(1)).isnan().any():
+        raise VqaError("The model's logits are not finite when it answers. Check its `forward` in eval mode.")
+    return answers, probabilities

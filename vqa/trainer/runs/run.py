@@ -183,13 +183,8 @@ class Run:
     def source(self) -> ModelSource:
         model = self.description.model
         if not self.given and not (model.built_in and model.name in BUILT_IN):
-            hint = (
-                f"--model {model}"
-                if model.file
-                else f"--model FILE.py:{model.name}, or in Python model={model.name}"
-            )
             raise VqaError(
-                f"The run {self.path.name} has a model of its own, and loading a run executes nothing. If you trust that code, pass {hint}"
+                f"The run {self.path.name} has a model of its own, and loading a run executes nothing. If you trust that code, pass{model.flag or ' --model'}"
             )
         return self.given or ModelSource(model.name)
 
@@ -235,17 +230,17 @@ def give_models(runs: list[Run], models: Models) -> list[Run]:
         own = run.description.model
         named = [s for s in sources if s.name.name == own.name]
         same = (
-            [s for s in named if s.name.sha256 == own.sha256]
+            [s for s in named if s.name.same_code(own)]
             or [s for s in named if s.name.file == own.file]
             or named
         )
-        if len({s.name.sha256 for s in same}) > 1:
+        if len({(s.name.sha256, s.name.helpers) for s in same}) > 1:
             raise VqaError(
                 f"{' or '.join(str(s.name) for s in same)} could be the model of {run.path.name}. Restore {own.file}."
             )
-        if (source := next(iter(same), None)) and source.name.sha256 != own.sha256:  # type: ignore[assignment]
+        if (source := next(iter(same), None)) and not source.name.same_code(own):  # type: ignore[assignment]
             warn(
-                f"The file of {source.name} has changed since {run.path.name} was trained. Its answers may too."
+                f"The code of {source.name} has changed since {run.path.name} was trained. Its answers may too."
             )
         run.given = source
     return runs
