@@ -293,7 +293,7 @@ def test_a_run_cannot_name_a_module_to_import(run):
     described = json.loads(Path("run/run.json").read_text())
     Path("run/run.json").write_text(json.dumps(described | {"model": {"name": MODEL, "built_in": True}}))
     Path("film.py").write_text(FILM)
-    with pytest.raises(VqaError, match="executes nothing"):
+    with pytest.raises(VqaError, match=r"built-in model of .* cannot be"):
         vqa.load_run("run")
     assert not Path("ran").exists()
 

@@ -58,7 +58,9 @@ def test_models_hold_equations_and_nothing_else():
 
 
 def test_only_the_backends_ask_what_the_device_is():
-    asking = r"is_(?:cpu|cuda|mps)\b|(?:\.type|\.kind|backend\.name) (?:[!=]=|in) |torch\.(?:cuda|mps)\."
+    asking = (
+        r"is_(?:cpu|cuda|mps)\b|(?:device\.type|backend\.(?:kind|name)) (?:[!=]=|in) |torch\.(?:cuda|mps)\."
+    )
     assert all(
         file.startswith("runtime/backends/") for file in FILES if re.search(asking, ast.unparse(FILES[file]))
     )

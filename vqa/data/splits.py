@@ -166,7 +166,7 @@ class Splits:
 
     @cached_property
     def val(self) -> pa.Table:
-        return self.named("val")
+        return self.named("val") if self.held_out else of_splits(self.table, "val")
 
     @cached_property
     def words(self) -> Words:

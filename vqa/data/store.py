@@ -249,7 +249,7 @@ class Store:
         return {
             "store": str(self.path),
             "format_version": read_json(self.path / "zarr.json")["attributes"]["format_version"],
-            "recipe": msgspec.to_builtins(self.recipe),
+            "recipe": msgspec.json.decode(msgspec.json.encode(self.recipe)),
             "images": self.states[DONE],
             "pending": self.states[PENDING],
             "skipped": self.states[SKIPPED],

@@ -1,5 +1,6 @@
 """Bringing a store's question tables up to date with their files and with its pictures."""
 
+import filecmp
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -141,9 +142,10 @@ def changes(
         _report_missing(name, table, linker)
 
     taken = {file for source in naming.sources for file in source.files}
-    copies = {(file.name, file.stat().st_size) for file in taken}
+    namesakes = {file.name: file for file in taken}
+    others = (file for file in request.files if file not in taken)
     reasons = unread.explain(
-        f for f in request.files if f not in taken and (f.name, f.stat().st_size) not in copies
+        f for f in others if not (f.name in namesakes and filecmp.cmp(f, namesakes[f.name], shallow=False))
     )
     for file, reason in list(reasons.items())[:MOST_NAMED]:
         warn(f"{file} was not read. {reason}")

@@ -14,6 +14,7 @@ from vqa.trainer.fitting.optimisation import Adam, Average
 from vqa.trainer.runs import run
 
 MOST_TIME_SAVING = 0.05
+Files = list[tuple[str, dict[str, Tensor], object]]  # each one's name, tensors and note
 
 
 class Progress(msgspec.Struct):
@@ -51,9 +52,8 @@ class Checkpoints:
         return self._averaged.state_dict() | self._optimiser.state | unaveraged
 
     def _snapshot(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return dict(
-            zip(tensors, self._backend.download([t.contiguous() for t in tensors.values()])(), strict=True)
-        )
+        arrived = self._backend.download([tensor.contiguous() for tensor in tensors.values()])
+        return dict(zip(tensors, arrived(), strict=True))
 
     def restore(self) -> Progress:
         if not (self.folder / run.RESUME).exists():
@@ -84,21 +84,15 @@ class Checkpoints:
         self._saved_at = time.monotonic()
         if not self.writes:
             return
-        files: list[tuple[str, dict[str, Tensor], object]] = (
-            [(run.BEST, self._best, None)] if self._best else []
-        )
+        files: Files = [(run.BEST, self._best, None)] if self._best else []
         if progress and resumable:
             state = self._snapshot(self._state)
             weights = {name: state[name] for name in self._averaged.state_dict()}
             files += [(run.LAST, weights, None), (run.RESUME, state, msgspec.to_builtins(progress))]
-        self._best, self._writing = (
-            None,
-            self._thread.submit(self._write, files, progress is not None, resumable),
-        )
+        self._best = None
+        self._writing = self._thread.submit(self._write, files, progress is not None, resumable)
 
-    def _write(
-        self, files: list[tuple[str, dict[str, Tensor], object]], whole: bool, resumable: bool
-    ) -> None:
+    def _write(self, files: Files, whole: bool, resumable: bool) -> None:
         for name, tensors, note in files:
             run.save_tensors(self.folder / name, tensors, note)
         for name in [run.STARTING, *([] if resumable else [run.RESUME, run.LAST])] if whole else []:

@@ -29,10 +29,8 @@ class Trainer:
         self.run, self.config, self.examples, self.group = run, config, examples, group
         self.epochs, self.batch_size = config.epochs, config.batch_size
         self.steps_per_epoch = math.ceil(len(examples) / self.batch_size)
-        self.model, self.averaged = (
-            model,
-            Average(model, config.average_weights > 0),
-        )  # what is validated and saved
+        self.model = model
+        self.averaged = Average(model, config.average_weights > 0)  # what is validated and saved
         self.optimiser = Adam(model, config.weight_decay, backend)
         self.checkpoints = Checkpoints(run.path, model, self.averaged, self.optimiser, group)
         self.progress = self.checkpoints.restore()
@@ -83,13 +81,8 @@ class Trainer:
                 if len(share):
                     batch = next(stream)
                     progress.waited += time.perf_counter() - start
-                    backend.seed(
-                        int(
-                            np.random.SeedSequence((config.seed, progress.step, group.rank)).generate_state(
-                                1
-                            )[0]
-                        )
-                    )
+                    seeds = np.random.SeedSequence((config.seed, progress.step, group.rank))
+                    backend.seed(int(seeds.generate_state(1)[0]))
                     losses += self.backpropagate(batch, count)
                 group.sum_gradients(self.backpropagate.weights)
                 self.optimiser.step(progress.step, learning_rate(config, progress.step, steps))
@@ -113,10 +106,8 @@ class Trainer:
         if stop:
             self.checkpoints.wait()
             self.group.gather(None)  # torchrun ends the others as soon as one process exits
-            raise Stopped(
-                f"Saved at step {self.progress.step:,}. Continue with: --out {self.run.path} --resume{self.run.description.model.flag}",
-                stop,
-            )
+            flags = f"--out {self.run.path} --resume{self.run.description.model.flag}"
+            raise Stopped(f"Saved at step {self.progress.step:,}. Continue with: {flags}", stop)
 
     def _require_finite_weights(self) -> None:
         if not torch.stack([weight.detach().sum() for weight in self.model.parameters()]).isfinite().all():

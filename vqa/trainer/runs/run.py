@@ -20,7 +20,7 @@ from vqa.data.metric import SPELLING, Metric
 from vqa.data.recipe import Recipe
 from vqa.data.store import Store, open_store
 from vqa.runtime.backends import Backend, Cpu
-from vqa.runtime.errors import VqaError, some
+from vqa.runtime.errors import VqaError, one_of, some
 from vqa.runtime.progress import warn
 from vqa.trainer.config import Config
 from vqa.trainer.fast.swap import swap_in
@@ -182,10 +182,12 @@ class Run:
     @cached_property
     def source(self) -> ModelSource:
         model = self.description.model
-        if not self.given and not (model.built_in and model.name in BUILT_IN):
+        if not (self.given or model.built_in):
             raise VqaError(
-                f"The run {self.path.name} has a model of its own, and loading a run executes nothing. If you trust that code, pass{model.flag or ' --model'}"
+                f"The run {self.path.name} has a model of its own, and loading a run executes nothing. If you trust that code, pass{model.flag}"
             )
+        if not self.given:
+            one_of(model.name, BUILT_IN, f"The built-in model of {self.path}")
         return self.given or ModelSource(model.name)
 
     @cached_property
@@ -218,7 +220,6 @@ def misfit(file: Path, detail: str) -> VqaError:
 
 
 def give_models(runs: list[Run], models: Models) -> list[Run]:
-    """Give each run the class of its name; of several, the one whose file is as it was, or else where it was."""
     given: Any = models if isinstance(models, list | tuple) else [models]
     sources = [ModelSource(model) for model in given if model]
     for source in sources:
@@ -227,23 +228,20 @@ def give_models(runs: list[Run], models: Models) -> list[Run]:
                 f"--model {source.name} is not the model of {some([f'{r.path.name} ({r.description.model})' for r in runs])}."
             )
     for run in runs:
-        own = run.description.model
-        named = [s for s in sources if s.name.name == own.name]
-        same = (
-            [s for s in named if s.name.same_code(own)]
-            or [s for s in named if s.name.file == own.file]
-            or named
-        )
-        if len({(s.name.sha256, s.name.helpers) for s in same}) > 1:
-            raise VqaError(
-                f"{' or '.join(str(s.name) for s in same)} could be the model of {run.path.name}. Restore {own.file}."
-            )
-        if (source := next(iter(same), None)) and not source.name.same_code(own):  # type: ignore[assignment]
-            warn(
-                f"The code of {source.name} has changed since {run.path.name} was trained. Its answers may too."
-            )
-        run.given = source
+        run.given = _matching(run.path.name, run.description.model, sources)
     return runs
+
+
+def _matching(run: str, own: ModelName, sources: list[ModelSource]) -> ModelSource | None:
+    """Of the classes of its name, the one whose code is as it was, or else whose file is where it was."""
+    named = [source for source in sources if source.name.name == own.name]
+    if same := [source for source in named if source.name.same_code(own)]:
+        return same[0]
+    if len(edited := [source for source in named if source.name.file == own.file] or named) > 1:
+        raise VqaError(f"{some([s.name for s in edited])} could each be the model of {run}. Restore {own}.")
+    for source in edited:
+        warn(f"The code of {source.name} has changed since {run} was trained. Its answers may too.")
+    return next(iter(edited), None)
 
 
 def open_runs(runs: Runs, models: Models = None) -> list[Run]:
