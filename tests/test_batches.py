@@ -2,9 +2,6 @@
 
 import itertools
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,7 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import TINY_MODEL, free_port, sizes
+from support import TINY_MODEL, sizes, torchrun
 
 import vqa
 from vqa import Loader, VqaError, open_store
@@ -192,22 +189,7 @@ json.dump([seen, losses], open(f"{torch.distributed.get_rank()}.json", "w"))
 @pytest.mark.parametrize("library", ["lightning", "accelerate"])
 def test_a_loader_shares_each_epoch_out_between_the_processes_of_another_library(store, library):
     Path("loop.py").write_text(OWN_LOOP)
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    done = subprocess.run(
-        [sys.executable, *launch, "loop.py", store, library],
-        capture_output=True,
-        text=True,
-        timeout=300,
-        env=environment,
-    )
-    assert done.returncode == 0, done.stderr
+    torchrun("loop.py", store, library)
     (first, losses), (second, _) = (json.loads(Path(f"{rank}.json").read_text()) for rank in (0, 1))
     assert sorted(first + second) == sorted(4 * [*itertools.chain(*ids(Loader(store, "vqa2")))])
     assert len(losses) == 4 * 9 and sum(losses[-9:]) < 0.7 * sum(losses[:9])

@@ -15,6 +15,7 @@ import made
 import psutil
 import pytest
 from support import (
+    NO_CHANCE,
     TINY_FLAGS,
     TINY_SETS,
     all_gone,
@@ -25,6 +26,7 @@ from support import (
     free_port,
     same_weights,
     start,
+    torchrun,
     train,
     wait_until,
 )
@@ -249,42 +251,14 @@ def test_a_store_may_grow_under_a_running_trainer(training, own_store, tmp_path)
 
 
 def test_two_processes_under_torchrun_train_as_one_and_score_each_question_once(store):
-    exact = {
-        "dropout": 0,
-        "image_dropout": 0,
-        "question_dropout": 0,
-        "word_dropout": 0,
-        "precision": "fp32",
-        "learning_rate": 1e-4,
-    }
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    arguments = [
-        "train",
-        f"--features={store}",
-        "--dataset=vqa2",
-        "--epochs=2",
-        "--device=cpu",
-        "--json",
-        *TINY_SETS,
-    ]
-    done = subprocess.run(
-        [*launch, "-m", "vqa", *arguments, *(f"--set={key}={value}" for key, value in exact.items())],
-        capture_output=True,
-        text=True,
-        timeout=300,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
+    exact = NO_CHANCE | {"learning_rate": 1e-4}
+    flags = [f"--features={store}", "--dataset=vqa2", "--epochs=2", "--device=cpu", "--json", *TINY_SETS]
+    printed = torchrun(
+        "-m", "vqa", "train", *flags, *(f"--set={key}={value}" for key, value in exact.items())
     )
-    assert done.returncode == 0, done.stderr
     together, alone = (
         [json.loads(line) for line in Path(result["run"], "metrics.jsonl").read_text().splitlines()]
-        for result in (json.loads(done.stdout), train(store, "alone", "vqa2", **exact))
+        for result in (json.loads(printed), train(store, "alone", "vqa2", **exact))
     )
     assert [r["loss"] for r in together] == pytest.approx([r["loss"] for r in alone], rel=1e-3)
     assert [r["questions"] for r in together] == [48, 48]

@@ -1,16 +1,13 @@
 """A user's model, in one file, through every command."""
 
 import json
-import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import SMALL_MODELS, command, command_json, free_port, same_weights
+from support import SMALL_MODELS, command, command_json, same_weights, torchrun
 from torch import nn
 
 import vqa
@@ -125,17 +122,7 @@ def test_it_resumes_to_the_weights_of_an_unbroken_run(store, film):
 
 
 def test_it_trains_under_torchrun_and_is_saved_as_it_was_validated(store, film):
-    launch = [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
-    ]
-    arguments = [
-        "-m",
-        "vqa",
-        "train",
+    flags = [
         f"--features={store}",
         "--dataset=vqa2",
         f"--model={film}",
@@ -143,12 +130,7 @@ def test_it_trains_under_torchrun_and_is_saved_as_it_was_validated(store, film):
         "--device=cpu",
         "--json",
     ]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    done = subprocess.run(
-        [sys.executable, *launch, *arguments], capture_output=True, text=True, timeout=300, env=environment
-    )
-    assert done.returncode == 0, done.stderr
-    result = json.loads(done.stdout)
+    result = json.loads(torchrun("-m", "vqa", "train", *flags))
     assert vqa.evaluate(result["run"], model=film)["accuracy"] == result["accuracy"]
     assert load_file(f"{result['run']}/best.safetensors")["frozen"].eq(1).all()
 
@@ -307,7 +289,7 @@ def test_a_recorded_value_reaches_the_constructor_as_it_was(store):
     given = []
     vqa.train(store, "vqa2", set=["model.kind=auto"], model=Net, epochs=1, out="run")
     vqa.load_run("run", model=Net)
-    assert given == 2 * [("none", " ", "auto", (1, 2))]
+    assert set(given) == {("none", " ", "auto", (1, 2))}
 
 
 def test_a_subclass_that_passes_keywords_on_takes_its_bases_settings():

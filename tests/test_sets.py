@@ -208,6 +208,14 @@ def test_files_that_look_like_questions_are_named_with_the_reason(photos, capsys
     assert all(files[Path(file).name][1] in reason and reason in said for file, reason in unread.items())
 
 
+def test_an_unread_file_is_named_though_a_table_of_its_name_and_size_was_read(photos):
+    text = f"image,question,answer\n{min(photos.glob('*.png')).name},q,a\n"
+    for folder, content in [(".", text), ("other", text.replace("image,", "thing,"))]:
+        (photos / folder).mkdir(exist_ok=True)
+        (photos / folder / "q.csv").write_text(content)
+    assert list(extract(photos, "s")["unread"]) == [str((photos / "other/q.csv").resolve())]
+
+
 def test_a_dataframe_is_a_set_and_another_never_replaces_it_unasked(photos):
     frame = pd.DataFrame(
         {"Image": sorted(photos.glob("*.png")), "question": "q", "answer": [2, "no", ["a", "b"], 1.5]}

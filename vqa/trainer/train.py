@@ -72,7 +72,7 @@ def train(
         plan = plans.make(splits, settings, source, old, group.backend)
         if old and plans.is_over(old, plan.run):
             return _summary(old, splits, old.history)
-        with group.backend.seeded(settings.seed), group.backend.repeatable(exact=False):
+        with group.backend.seeded(settings.seed), group.backend.repeatable(settings.precision == "fp32"):
             network, run = _initial(plan, group.backend), plan.run
             run.path = path or group.gather(folders.new(splits.dataset) if group.leads else run.path)[0]
             with folders.claimed(run.path, fresh=old is None) if group.leads else nullcontext():
