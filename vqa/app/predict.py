@@ -280,12 +280,10 @@ def predict(
     plain: bool = False,
 ) -> Prediction:
     """Answer one or several questions about a picture, or a whole `table`. To ask again and again, use `load_run`."""
-    questions, single = listed(questions), table is None
-    if (
-        (image is None or not questions or images or out)
-        if single
-        else (image is not None or attention or choice)
-    ):
+    questions = listed(questions)
+    about_a_picture = image is not None and questions and table is None and not (images or out)
+    about_a_table = table is not None and image is None and not (attention or choice)
+    if not (about_a_picture or about_a_table):
         raise VqaError(
             'Write either: vqa predict RUN IMAGE "QUESTION", or: vqa predict RUN --table FILE --out FILE.csv'
         )

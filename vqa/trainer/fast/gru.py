@@ -50,11 +50,9 @@ class _Step(torch.autograd.Function):
 
 
 def _take(table: Tensor, rows: Rows) -> Tensor:
-    return (
-        table[rows]
-        if isinstance(rows, slice)
-        else table.index_select(0, rows.flatten()).view(*rows.shape, -1)
-    )
+    if isinstance(rows, slice):
+        return table[rows]
+    return table.index_select(0, rows.flatten()).view(*rows.shape, -1)
 
 
 def _states(gru: Any, linear: Linear, inputs: Sequence[Tensor], steps: Sequence[tuple[Rows, Rows]]) -> Tensor:
@@ -90,10 +88,8 @@ def token_forward(
     words, word_of_node = torch.from_numpy(ranked.T[starts.T]).unique(return_inverse=True)
     inputs = _take(linear(embedding(words), gru.weight_ih_l0, gru.bias_ih_l0), word_of_node)
     steps = [level.unique(return_inverse=True) for level in parents]
-    states, at = (
-        _states(gru, linear, inputs.split(sizes[sizes > 0].tolist()), steps),
-        torch.from_numpy(node_at),
-    )
+    states = _states(gru, linear, inputs.split(sizes[sizes > 0].tolist()), steps)
+    at = torch.from_numpy(node_at)
     if pooling != "max":
         return _take(states, at[:, -1] if pooling else at)
     with torch.no_grad():  # find each maximum first, so that only the winners take part in the backward pass
@@ -106,12 +102,10 @@ def forward(linear: Linear, gru: Any, input: Any, hx: Tensor | None = None) -> t
     suits = isinstance(input, Tensor) and input.ndim == 3 and input.shape[2] == gru.input_size and hx is None
     if not suits or gru.num_layers > 1 or gru.bidirectional or not gru.bias or min(input.shape) < 2:
         return nn.GRU.forward(gru, input, hx)
-    inputs = linear(
-        input.transpose(0, 1) if gru.batch_first else input, gru.weight_ih_l0, gru.bias_ih_l0
-    ).unbind()
-    states = _states(gru, linear, inputs, [(slice(None),) * 2] * (len(inputs) - 1)).unflatten(
-        0, (len(inputs), -1)
-    )
+    by_step = input.transpose(0, 1) if gru.batch_first else input
+    inputs = linear(by_step, gru.weight_ih_l0, gru.bias_ih_l0).unbind()
+    steps = [(slice(None), slice(None))] * (len(inputs) - 1)
+    states = _states(gru, linear, inputs, steps).unflatten(0, by_step.shape[:2])
     return states.transpose(0, 1) if gru.batch_first else states, states[-1:].clone()
 
 

@@ -56,6 +56,5 @@ def rehearse(model: nn.Module, spare: nn.Module, examples: Examples, precision: 
     try:
         Backpropagation(spare.train(), examples.grids.backend, precision)(examples.batch(rows), len(rows))
     except VqaError as error:
-        raise VqaError(
-            f"{error}\nThat was in a step. To rule ours out: --plain --set precision=fp32"
-        ) from error
+        hint = "That was in a step. If it runs in plain PyTorch, try --plain or --set precision=fp32."
+        raise VqaError(f"{error}\n{hint}") from error

@@ -27,13 +27,12 @@ class Hybrid(nn.Module):
             self.image_dropout = nn.Dropout(config.image_dropout or 0)
             self.fusion = fusion(self.mixing.width, asked, config)
         self.hidden = HiddenLayers(config)
-        spells = config.answer == "decoder"
-        self.head = (
-            Decoder(width, config.decoder_width, sizes.vocabulary.answers)
-            if spells
-            else Classifier(width, sizes.answers)
-        )
-        self.static = not spells  # the decoder's steps depend on the answers
+        self.head: nn.Module
+        if config.answer == "decoder":
+            self.head = Decoder(width, config.decoder_width, sizes.vocabulary.answers)
+            self.static = False  # its steps depend on the answers
+        else:
+            self.head = Classifier(width, sizes.answers)
         for layer in self.modules() if config.init == "he" else ():  # Eq. 1
             if isinstance(layer, nn.Linear):
                 nn.init.kaiming_normal_(layer.weight)

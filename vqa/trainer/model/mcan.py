@@ -1,5 +1,7 @@
 """Deep modular co-attention (Yu et al. 2019), in its encoder-decoder form, with grid cells for regions."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -35,10 +37,8 @@ class Unit(nn.Module):
 
     def __init__(self, width: int, heads: int, dropout: float, guided: bool) -> None:
         super().__init__()
-        self.own, self.guided = (
-            Attend(width, heads, dropout),
-            Attend(width, heads, dropout) if guided else None,
-        )
+        self.own = Attend(width, heads, dropout)
+        self.guided = Attend(width, heads, dropout) if guided else None
         self.feed = nn.Sequential(mlp(width, 4 * width, width, dropout), nn.Dropout(dropout))
         self.norm = nn.LayerNorm(width)
 
@@ -65,19 +65,16 @@ class Mcan(nn.Module):
         if heads < 1 or width % heads:
             raise ValueError(f"model.width must be a multiple of model.heads, which is {heads}")
         self.pool = pool  # attend to the means of 2 x 2 cells, for a quarter of the work
-        self.words, self.lstm = (
-            nn.Embedding(sizes.words, embedding),
-            nn.LSTM(embedding, width, batch_first=True),
-        )
+        self.words = nn.Embedding(sizes.words, embedding)
+        self.lstm = nn.LSTM(embedding, width, batch_first=True)
         self.cells = nn.Linear(sizes.channels, width)
         self.encoder = nn.ModuleList(Unit(width, heads, dropout, False) for _ in range(layers))
         self.decoder = nn.ModuleList(Unit(width, heads, dropout, True) for _ in range(layers))
         self.weigh_words, self.weigh_cells = (mlp(width, width, 1, dropout) for _ in range(2))
         self.from_words, self.from_cells = (nn.Linear(width, 2 * width) for _ in range(2))
         self.answer = nn.Sequential(nn.LayerNorm(2 * width), nn.Linear(2 * width, sizes.answers))
-        nn.init.constant_(
-            self.answer[1].get_parameter("bias"), -torch.tensor(sizes.answers).log().item()
-        )  # even odds
+        # At a chance of a half for each answer, the first steps would only learn to say no.
+        nn.init.constant_(self.answer[1].get_parameter("bias"), -math.log(sizes.answers))
 
     def forward(self, batch: Batch) -> Output:
         y = self.lstm(self.words(batch.tokens))[0]  # questions x words x width

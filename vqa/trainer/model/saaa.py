@@ -24,10 +24,8 @@ class Saaa(nn.Module):
         self.words = nn.Embedding(sizes.words, embedding)
         self.lstm = nn.LSTM(embedding, width, batch_first=True)
         # A 1 x 1 convolution of [cell; question] is the sum of one product for each.
-        self.from_cell, self.from_question = (
-            nn.Linear(sizes.channels, attention, bias=False),
-            nn.Linear(width, attention),
-        )
+        self.from_cell = nn.Linear(sizes.channels, attention, bias=False)
+        self.from_question = nn.Linear(width, attention)
         self.score = nn.Linear(attention, glimpses)
         self.hidden = nn.Linear(glimpses * sizes.channels + width, width)
         self.answer = nn.Linear(width, sizes.answers)
@@ -40,10 +38,8 @@ class Saaa(nn.Module):
         states = self.lstm(self.dropout(torch.tanh(self.words(batch.tokens))))[0]
         question = states.take_along_dim(batch.mask.sum(1)[:, None, None] - 1, 1)[:, 0]  # at the last word
         cells = F.normalize(batch.grids.flatten(1, 2), dim=2)  # pictures x cells x channels
-        mixed = (
-            batch.per_question(self.from_cell(self.dropout(cells)))
-            + self.from_question(self.dropout(question))[:, None]
-        )
+        keys = batch.per_question(self.from_cell(self.dropout(cells)))  # questions x cells x attention
+        mixed = keys + self.from_question(self.dropout(question))[:, None]
         attention = self.score(self.dropout(mixed.relu_())).mT.softmax(2)  # questions x glimpses x cells
         joined = torch.cat([batch.weighted_sum(attention, cells).flatten(1), question], 1)
         return Output(self.answer(self.dropout(self.hidden(self.dropout(joined)).relu())), attention)
