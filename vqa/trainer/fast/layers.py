@@ -61,7 +61,7 @@ def _linear_trial(backend: Backend, fast: bool) -> list[Tensor]:
 
 def _dropout_trial(backend: Backend, fast: bool) -> list[Tensor]:
     drop = partial(dropout_forward if fast else nn.Dropout.forward, nn.Dropout(0.3))
-    dropped = [drop(torch.ones(size)) for size in (10_000, MANY + 1)]
+    dropped = [drop(torch.ones(size)) for size in (10_000, 10_000 + fast * MANY)]
     return [torch.stack([x.max(), x.mean().round(decimals=1)]) for x in dropped]
 
 
