@@ -59,7 +59,7 @@ class Loader:
             encoded, Grids(store, table, backends.choose(str(device), plain), config.question_only)
         )
         self._epoch = self._done = self._skip = 0
-        self.sampler = self  # where Lightning looks for `set_epoch`
+        self.sampler, self.batch_sampler = self, None  # where Lightning looks for `set_epoch`
 
     @staticmethod
     def _process() -> tuple[int, int]:
