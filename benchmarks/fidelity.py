@@ -14,7 +14,8 @@ from PIL import Image, ImageOps
 from torchvision.transforms import v2
 
 import vqa
-from vqa.pipeline import resnet, weights
+from vqa.data import weights
+from vqa.pipeline import resnet
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("photos", type=Path)

@@ -20,9 +20,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from vqa import Loader, load_run, open_store
 from vqa.pipeline.architectures import RESNETS, STEM
-from vqa.runtime import backends
+from vqa.runtime import backends, linear
 from vqa.runtime.machine import keep_freed_memory
-from vqa.trainer.fast import layers
 from vqa.trainer.fast.swap import swap_in
 from vqa.trainer.runs.run import Run
 
@@ -46,7 +45,7 @@ def peak(precision: str) -> float:
     a, b = torch.randn(
         2, side, side, device=DEVICE, dtype=torch.float32 if precision == "fp32" else torch.bfloat16
     )
-    product = layers.linear if layers.LINEAR.works(BACKEND) else torch.nn.functional.linear
+    product = linear.linear if linear.LINEAR.works(BACKEND) else torch.nn.functional.linear
     for _ in range(20):
         start = time.perf_counter()
         product(a, b)[0, 0].item()

@@ -5,6 +5,8 @@ import pytest
 import support
 import torch
 
+import vqa
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -22,7 +24,9 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
     made.everything(folder)
-    return folder
+    with pytest.MonkeyPatch.context() as patch:  # for the fixtures that outlive a test
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        yield folder
 
 
 @pytest.fixture(scope="session")
@@ -41,6 +45,14 @@ def own_store(store, tmp_path):
 def run(store, data):
     support.train(store, data / "run", "vqa2", epochs=30, glimpses=2)
     return data / "run"
+
+
+@pytest.fixture(scope="session")
+def clip_store(data):
+    """vqa1, vqa1-mc and vqa2, through tiny random towers."""
+    with support.without_cluster():
+        vqa.extract(data / "coco", data / "clip.zarr", backbone="clip", weights=data / "towers/open_clip_model.safetensors")
+    return data / "clip.zarr"
 
 
 @pytest.fixture(scope="session")

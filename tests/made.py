@@ -10,6 +10,9 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+lazy import open_clip
+lazy import torch
+lazy from safetensors.torch import save_file
 
 COLOURS = {
     "red": (220, 30, 30),
@@ -136,11 +139,32 @@ def own(folder, count=24):
     return folder
 
 
+TOWERS = {
+    "embed_dim": 24,
+    "quick_gelu": True,
+    "vision_cfg": {"image_size": 48, "patch_size": 8, "layers": 2, "width": 32, "head_width": 16},
+    "text_cfg": {"context_length": 24, "vocab_size": 49408, "width": 16, "heads": 2, "layers": 2},
+}
+
+
+def towers(folder, config=TOWERS, pixels=None):
+    """A tiny CLIP with random weights, as open_clip publishes one. Returns its file and the model."""
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    settings = {key: value for key, value in config.items() if key != "custom_text"}
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        model = (open_clip.CustomTextCLIP if config.get("custom_text") else open_clip.CLIP)(**settings).eval()
+    save_file(model.state_dict(), file := folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config, "preprocess_cfg": pixels}))
+    return file.absolute(), model
+
+
 def everything(folder):
     vqa_files(vqa_files(coco(folder / "coco")), version=1)
     cocoqa(folder / "cocoqa")
     own(folder / "photos")
     picture(folder / "photo.jpg", 0)
+    towers(folder / "towers")
 
 
 if __name__ == "__main__":

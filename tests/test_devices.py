@@ -69,6 +69,19 @@ def test_a_gpu_learns_what_the_cpu_learns(store, gpu, changes, capsys):
     assert vqa.evaluate("gpu", device=gpu) == vqa.evaluate("gpu", device="cpu")
 
 
+def test_a_gpu_extracts_reads_and_learns_with_clip_as_the_cpu_does(gpu, data, clip_store, photo, capsys):
+    with without_cluster():
+        vqa.extract(data / "coco", "s", weights=data / "towers/open_clip_model.safetensors", device="cuda")
+    on_cpu, on_gpu = (torch.from_numpy(s.read_pooled(s.names)) for s in map(open_store, (clip_store, "s")))
+    assert torch.cosine_similarity(on_cpu, on_gpu).min() > 0.999
+    settings = TINY_MODEL | NO_CHANCE
+    assert losses("s", "gpu", None, settings, device=gpu) == pytest.approx(
+        losses("s", "cpu", None, settings, device="cpu"), rel=5e-3
+    )
+    first, second = (vqa.load_run("gpu", device=d).ask(photo, "Which?", ["red", "mauve"]) for d in (gpu, "cpu"))
+    assert dict(first) == pytest.approx(dict(second), abs=0.05) and "is off" not in capsys.readouterr().err
+
+
 def test_replayed_steps_with_dropout_in_half_precision_are_the_launched_ones(store, gpu, monkeypatch):
     replayed = losses(store, "replayed", settings=TINY_MODEL, device=gpu)
     assert torch.cuda.is_available() or pretend_cuda.Graph.replays >= 17
@@ -136,7 +149,7 @@ def test_a_picture_that_overflows_float16_is_done_again_in_float32(store, gpu):
     recipe, pictures = open_store(store).recipe, list(np.zeros((2, 96, 96, 3), np.uint8))
     encoder = Encoder(recipe, None, backends.choose(gpu), 1)
     expected, half = encoder(pictures), encoder.network
-    encoder.network = lambda x: half(x) * x.new_tensor([1, torch.inf]).view(2, 1, 1, 1)
+    encoder.network = lambda x: [half(x)[0] * x.new_tensor([1, torch.inf]).view(2, 1, 1, 1)]
     np.testing.assert_allclose(encoder(pictures)[1][2], expected[1][2], atol=0.05)
 
 

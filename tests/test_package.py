@@ -86,7 +86,7 @@ def test_every_command_is_a_python_function(store, run, photo):
         ("vqa.pipeline.extract", {"torch", "distributed"}),
         (
             "vqa.trainer.train",
-            {"dask", "distributed", "torchvision", "timm", "vqa.pipeline", "torch._dynamo"},
+            {"dask", "distributed", "torchvision", "timm", "open_clip", "vqa.pipeline", "torch._dynamo"},
         ),
         ("vqa.app.predict", {"dask", "torchvision", "timm", "matplotlib"}),
     ],
@@ -106,7 +106,7 @@ def test_each_part_loads_only_what_it_needs(module, unwanted):
         (["extract", "--images", "."], "no images under"),
         (["info", "."], "is not a feature store"),
         (["eval", "."], "is not a run"),
-        (["train", "--config", "papre"], "presets are: default, paper"),
+        (["train", "--config", "papre"], "presets are: default, clip, paper"),
         (["score", "--results", "r.json", "--annotations", "a.json"], "r.json: No such file"),
         (["predict", "."], "RUN IMAGE"),
         (["download", "vqa3", "d"], "vqa1, vqa2"),

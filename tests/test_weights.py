@@ -183,7 +183,7 @@ def test_a_name_on_the_hub_brings_its_own_normalisation_and_activation():
         published.named("resnet50", "timm/resnet18.a1_in1k")
 
 
-def test_open_clips_file_loads_by_its_hub_name_twice(monkeypatch, tmp_path):
+def test_a_clip_file_without_a_text_tower_gives_its_grid_alone(tmp_path, capsys):
     name = "vit_base_patch32_clip_224.openai"
     model = model_of("vit_base_patch32_clip_quickgelu_224.openai")
     renames = [
@@ -191,18 +191,16 @@ def test_open_clips_file_loads_by_its_hub_name_twice(monkeypatch, tmp_path):
         ("blocks.", "transformer.resblocks."), ("norm_pre", "ln_pre"), ("norm1", "ln_1"), ("norm2", "ln_2"),
         ("norm.", "ln_post."), ("qkv.", "in_proj_"), ("attn.proj", "attn.out_proj"), ("fc1", "c_fc"), ("fc2", "c_proj"),
     ]  # fmt: skip
-    state = {"logit_scale": torch.ones(()), "token_embedding.weight": torch.ones(2, 2)}
+    state = {"logit_scale": torch.ones(())}
     for key, value in model.state_dict().items():
         for old, new in renames:
             key = key.replace(old, new)
         state |= {} if "head" in key else {f"visual.{key}": value.squeeze() if "embedding" in key else value}
     save_file(state, file := tmp_path / "open_clip_model.safetensors")
-    monkeypatch.setattr(
-        "vqa.runtime.hub.try_to_load_from_cache", lambda _, wanted, **k: wanted == file.name and str(file)
-    )
     assert [
-        extract("in", "s", backbone=name, weights=None, size=224, **EXACT)["extracted"] for _ in range(2)
+        extract("in", "s", backbone=name, weights=file, size=224, **EXACT)["extracted"] for _ in range(2)
     ] == [1, 0]
+    assert "an image tower alone" in capsys.readouterr().err
     require_features(model, 224, lambda x: x[:, 1:])
 
 

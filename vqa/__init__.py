@@ -18,7 +18,7 @@ lazy from vqa.data.results import check, score
 lazy from vqa.data.store import info, open_store
 lazy from vqa.pipeline.extract import extract
 lazy from vqa.trainer.evaluation.evaluate import evaluate, submit
-lazy from vqa.trainer.loader.batch import Batch, Sizes
+lazy from vqa.trainer.loader.batch import Batch, Sizes, Texts
 lazy from vqa.trainer.loader.loader import Loader
 lazy from vqa.trainer.model.hybrid import Hybrid
 lazy from vqa.trainer.model.output import Output
@@ -33,6 +33,7 @@ __all__ = [
     "Metric",
     "Output",
     "Sizes",
+    "Texts",
     "TokenGRU",
     "VqaError",
     "ablate",

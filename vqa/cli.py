@@ -61,7 +61,9 @@ Device = Annotated[str, Option(help="auto, cpu, cuda, cuda:N, rocm or mps.")]
 Plain = Annotated[bool, Option("--plain", help="Plain PyTorch only: swap no fast block in.")]
 Model = Annotated[
     str | None,
-    Option(metavar="NAME|FILE.py:CLASS", help="hybrid, saaa, mcan or your own.  [default: hybrid]"),
+    Option(
+        metavar="NAME|FILE.py:CLASS", help="hybrid, clip, saaa, mcan or your own. By default, the preset's."
+    ),
 ]
 Models = Annotated[
     list[str] | None,
@@ -76,7 +78,7 @@ Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Use a running 
 Features = Annotated[Path | None, Option(metavar="STORE", help="By default, the run's own store.")]
 Dataset = Annotated[str | None, Option(help="The question set, if the store has several.")]
 Preset = Annotated[
-    str | None, Option("--config", metavar="PRESET|FILE", help="default, paper or a TOML file.")
+    str | None, Option("--config", metavar="PRESET|FILE", help="default, paper, clip or a TOML file.")
 ]
 Settings = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Repeatable. See: vqa config")
@@ -131,12 +133,19 @@ def extract(
     questions: Annotated[Path | None, Option(help="A further question set: a file or a folder.")] = None,
     name: Annotated[str | None, Option(help="What to call that set.")] = None,
     backbone: Annotated[
-        str | None, Option(metavar="NAME[.TAG]", help="A ResNet or any timm model.  [default: resnet152]")
+        str | None,
+        Option(
+            metavar="NAME[.TAG]",
+            help="A ResNet, any timm model, or clip, siglip or another of open_clip's.  [default: resnet152]",
+        ),
     ] = None,
     weights: Annotated[
-        str | None, Option(metavar="HUB_NAME|FILE|random", help="By default, ImageNet weights from the Hub.")
+        str | None,
+        Option(metavar="HUB_NAME|FILE|random", help="By default, the backbone's own, from the Hub."),
     ] = None,
-    size: Annotated[int | None, Option(help="The side that images are resized to.  [default: 448]")] = None,
+    size: Annotated[
+        int | None, Option(help="The side that images are resized to.  [default: 448; a CLIP's own]")
+    ] = None,
     grid: Annotated[int | None, Option(help="Average the grid down to N x N cells.")] = None,
     dtype: Annotated[str | None, Option(help="uint8, float16 or float32.  [default: uint8]")] = None,
     precision: Annotated[
@@ -205,6 +214,7 @@ def train(
     seed: Annotated[int | None, Option(help="One seed gives one result.  [default: 0]")] = None,
     out: Annotated[Path | None, Option(metavar="RUN", help="By default, a new folder under runs/.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run at --out, or the latest one.")] = False,
+    weights: Weights = None,
     device: Device = "auto",
     plain: Plain = False,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Also write TensorBoard logs.")] = False,
@@ -217,6 +227,7 @@ def train(
         config,
         settings or [],
         model=model,
+        weights=weights,
         epochs=epochs,
         seed=seed,
         out=out,
@@ -247,6 +258,7 @@ def evaluate(
     features: Features = None,
     dataset: Dataset = None,
     wups: Annotated[bool | None, Option(help="Add WUPS. By default, for DAQUAR if WordNet is there.")] = None,
+    weights: Weights = None,
     models: Models = None,
     device: Device = "auto",
     plain: Plain = False,
@@ -256,7 +268,15 @@ def evaluate(
     _print(
         "scores",
         vqa.evaluate(
-            runs, split, features, dataset=dataset, model=models, wups=wups, device=device, plain=plain
+            runs,
+            split,
+            features,
+            dataset=dataset,
+            model=models,
+            weights=weights,
+            wups=wups,
+            device=device,
+            plain=plain,
         ),
         as_json,
     )
@@ -279,6 +299,7 @@ def submit(
     out: Annotated[Path, Option(metavar="FILE", help="The results file to write.")],
     features: Features = None,
     dataset: Dataset = None,
+    weights: Weights = None,
     models: Models = None,
     device: Device = "auto",
     plain: Plain = False,
@@ -287,7 +308,17 @@ def submit(
     """Write a checked results file for the evaluation server."""
     _print(
         "submit",
-        vqa.submit(runs, split, out, features, dataset=dataset, model=models, device=device, plain=plain),
+        vqa.submit(
+            runs,
+            split,
+            out,
+            features,
+            dataset=dataset,
+            model=models,
+            weights=weights,
+            device=device,
+            plain=plain,
+        ),
         as_json,
     )
 
@@ -311,6 +342,7 @@ def ablate(
     epochs: Epochs = None,
     seeds: Annotated[int, Option(metavar="COUNT", help="Runs of each model.")] = 3,
     out: Annotated[Path, Option(metavar="DIR", help="A rerun continues what is here.")] = Path("ablation"),
+    weights: Weights = None,
     device: Device = "auto",
     workers: Workers = None,
     scheduler: Scheduler = None,
@@ -324,6 +356,7 @@ def ablate(
         settings or [],
         epochs=epochs,
         seeds=seeds,
+        weights=weights,
         out=out,
         device=device,
         workers=workers,
@@ -337,6 +370,7 @@ def predict(
     arguments: Annotated[list[str], Argument(metavar="RUN... IMAGE QUESTION...")],
     attention: Annotated[Path | None, Option(metavar="FILE.png", help="Draw where the model looked.")] = None,
     choice: Annotated[list[str] | None, Option(help="Pick among these answers. Repeatable.")] = None,
+    choices: Annotated[list[str] | None, Option(metavar="A|B|C", help="The same, as one list.")] = None,
     top: Annotated[int, Option(help="How many answers to give.")] = 5,
     table: Annotated[Path | None, Option(help="Answer a table of image and question instead.")] = None,
     images: Annotated[Path | None, Option(metavar="DIR", help="Where the table's images are.")] = None,
@@ -356,6 +390,7 @@ def predict(
         questions,
         attention=attention,
         choice=choice,
+        choices=choices,
         top=top,
         table=table,
         images=images,
@@ -374,6 +409,7 @@ def report(
     out: Annotated[Path, Option(metavar="FILE.html")] = Path("report.html"),
     split: Split = "val",
     features: Features = None,
+    weights: Weights = None,
     models: Models = None,
     device: Device = "auto",
     plain: Plain = False,
@@ -382,7 +418,16 @@ def report(
     """Compare runs on one self-contained page."""
     _print(
         "report",
-        vqa.report(runs, out, split=split, features=features, model=models, device=device, plain=plain),
+        vqa.report(
+            runs,
+            out,
+            split=split,
+            features=features,
+            model=models,
+            weights=weights,
+            device=device,
+            plain=plain,
+        ),
         as_json,
     )
 

@@ -26,6 +26,8 @@ from vqa.runtime.progress import bar, say, silence
 from vqa.runtime.sharing import callers_state_kept
 from vqa.trainer.config import Config
 from vqa.trainer.evaluation.evaluate import evaluate
+from vqa.trainer.fitting.plans import usual_model
+from vqa.trainer.runs.models import ModelSource
 from vqa.trainer.settings import Settings, load_config
 from vqa.trainer.train import train
 
@@ -79,6 +81,8 @@ class Study:
     fingerprint: str
     scored: str  # a fingerprint of the split that is scored
     device: str
+    model: str
+    weights: str | None
 
 
 @lru_cache(1)
@@ -95,12 +99,16 @@ def _train_and_score(study: Study, config: Config, folder: Path) -> Path:
             _store(study),
             study.dataset,
             config,
+            model=study.model,
+            weights=study.weights,
             out=folder,
             resume=True,
             device=study.device,
             resumable=False,
         )
-        scored = evaluate(folder, study.split, _store(study), wups=False, device=study.device)
+        scored = evaluate(
+            folder, study.split, _store(study), weights=study.weights, wups=False, device=study.device
+        )
     write_json(folder / RESULT, {**trained, **scored, "scored": study.scored})
     return folder
 
@@ -159,6 +167,7 @@ def ablate(
     config: AnyPath | None = None,
     set: Settings = (),
     *,
+    weights: AnyPath | None = None,
     epochs: int | None = None,
     seeds: int = 3,
     out: AnyPath = "ablation",
@@ -168,7 +177,10 @@ def ablate(
 ) -> Ablation:
     """Train and score 13 variants of one config. Run again, it does only what is missing."""
     at_least_one(seeds=seeds, workers=workers)
-    base, store, path = load_config(config, set, epochs=epochs), Store(features), Path(out).absolute()
+    model = usual_model(config, features)
+    own = ModelSource(model).settings
+    base, store, path = load_config(config, set, own, epochs=epochs), Store(features), Path(out).absolute()
+    weights = str(Path(weights).absolute() if Path(weights).exists() else weights) if weights else None
     dataset = store.choose(dataset)
     split = splits.final_split(store.questions(dataset))
     chosen = splits.Splits(store, dataset, base)
@@ -176,7 +188,14 @@ def ablate(
     scored = splits.fingerprint(store, asked, columns=("question", "answers", "choices", "group"))
     scored += f" {metric_of(asked).name} {chosen.left_out(split)}"
     study = Study(
-        store.path, dataset, split, fingerprint, scored, device if scheduler else backends.for_worker(device)
+        store.path,
+        dataset,
+        split,
+        fingerprint,
+        scored,
+        device if scheduler else backends.for_worker(device),
+        model,
+        weights,
     )
     table = {
         name: changes
@@ -185,7 +204,9 @@ def ablate(
     }
     numbers = range(base.seed, base.seed + seeds)
     runs = {
-        path / f"{name}-seed{n}": load_config(base, table[name], seed=n) for n in numbers for name in table
+        path / f"{name}-seed{n}": load_config(base, table[name], own, seed=n)
+        for n in numbers
+        for name in table
     }
 
     described = {"dataset": dataset, "data": fingerprint, "split": split, "recipe": _identity(store.recipe)}

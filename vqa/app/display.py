@@ -50,11 +50,15 @@ def info(result: Result) -> None:
     state = "complete" if result["complete"] else "incomplete: run `vqa extract --images DIR` again"
     if result["damaged_chunks"]:
         state = f"damaged in chunks {result['damaged_chunks']}: run `vqa extract --images DIR` to repair them"
+    pooled = f"; a pooled vector of {recipe['pooled']}, shared with a text tower" if recipe["pooled"] else ""
     rows = [
         ("Store", f"{result['store']} (format {result['format_version']})"),
         ("Backbone", f"{recipe['backbone']} at {recipe['size']} px, precision {recipe['precision']}"),
         ("Weights", f"{recipe['weights']} ({recipe['weights_sha256'][:12]})"),
-        ("Features", f"{recipe['grid']} x {recipe['grid']} x {recipe['channels']}, {recipe['dtype']}"),
+        (
+            "Features",
+            f"{recipe['grid']} x {recipe['grid']} x {recipe['channels']}, {recipe['dtype']}" + pooled,
+        ),
         (
             "Images",
             ", ".join([f"{result['images']:,}", *(f"{n:,} {what}" for what, n in others.items() if n)]),

@@ -20,20 +20,20 @@ from vqa.data.store import Store
 from vqa.pipeline.encoder import Encoder
 from vqa.pipeline.extract import extract
 from vqa.pipeline.resnet import CONVOLUTIONS
-from vqa.runtime import backends
+from vqa.runtime import backends, linear
 from vqa.runtime.backends.graphs import GRAPH
 from vqa.runtime.blocks import first_line
 from vqa.runtime.errors import VqaError, explained
 from vqa.runtime.progress import silence
 from vqa.runtime.sharing import computing
 from vqa.trainer.evaluation.evaluate import evaluate
-from vqa.trainer.fast import gru, layers, optimiser, views
+from vqa.trainer.fast import dropout, gru, optimiser, views
 from vqa.trainer.runs.run import Run
 from vqa.trainer.train import train
 
 BLOCKS = (
-    layers.LINEAR,
-    layers.DROPOUT,
+    linear.LINEAR,
+    dropout.DROPOUT,
     gru.GRU,
     views.POOLING,
     views.WEIGHTED_SUM,

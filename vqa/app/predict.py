@@ -19,10 +19,10 @@ from vqa.data.questions import require_question
 from vqa.data.readers import cells, rows
 from vqa.data.readers import table as tables
 from vqa.data.scorer import Answer
+from vqa.data.weights import locate_for
 from vqa.pipeline.decode import Seen, as_seen, decode, from_array, open_image_file
 from vqa.pipeline.encoder import NOT_FINITE, Encoder, resize
 from vqa.pipeline.find import scan
-from vqa.pipeline.weights import locate_for
 from vqa.runtime import backends
 from vqa.runtime.errors import VqaError, at_least_one, explained, listed, some
 from vqa.runtime.machine import cores
@@ -86,6 +86,18 @@ def _choices(given: Any, questions: int) -> Choices:
     ]
 
 
+def _divided(given: list[Any]) -> list[Any]:
+    """One text is a list, since one choice would be none. Its commas divide it unless it has bars."""
+    if len(given) != 1 or not isinstance(text := given[0], str):
+        return given
+    return cells.several(
+        text if "|" in text or text.startswith("[") else text.replace(",", "|"),
+        "choices",
+        "--choices",
+        marked=True,
+    )
+
+
 class Model:
     """A run, or an ensemble of runs, with the backbone that made its features."""
 
@@ -97,7 +109,7 @@ class Model:
         model: Models = None,
         plain: bool = False,
     ) -> None:
-        self.runs, self.backend = open_runs(runs, model), backends.choose(device, plain)
+        self.runs, self.backend = open_runs(runs, model, weights), backends.choose(device, plain)
         self._networks = [run.trained(self.backend) for run in self.runs]
         self._encoders = {
             recipe: Encoder(
@@ -125,7 +137,9 @@ class Model:
         """A small copy to draw on, and for each run the row that its store would hold."""
         pictures, stored = {stretch: see(stretch).picture for stretch in self._stretches}, {}
         for recipe, encoder in self._encoders.items():
-            if (parts := encoder([resize(pictures[recipe.checked], recipe.size)])[0]) is None:
+            if (
+                parts := encoder([resize(pictures[recipe.checked], recipe.size, recipe.interpolation)])[0]
+            ) is None:
                 raise VqaError(NOT_FINITE)
             stored[recipe] = [self.backend.upload(part[None]) for part in parts]
         picture = pictures[self._stretches[-1]]
@@ -152,7 +166,9 @@ class Model:
         table = pa.table({"question_id": rows, "question": questions})
         for run, network, stored in zip(self.runs, self._networks, self._look(image)[1], strict=True):
             seen = [torch.zeros_like(part) for part in stored] if run.config.question_only else stored
-            batch = assemble(run.lexicon.encode(table, remember=False), rows, seen, 0 * rows, self.backend)
+            batch = assemble(
+                run.lexicon.encode(table, self.backend, remember=False), rows, seen, 0 * rows, self.backend
+            )
             with self.backend.repeatable(exact=True):
                 outputs.append(call(network, batch))
         return outputs
@@ -172,7 +188,7 @@ class Model:
                 choices[start : start + size],
             )
             distributions = [
-                distribution(output, run.vocabulary.answers, top, given)
+                distribution(output, run.lexicon, top, given, self.backend)
                 for run, output in zip(self.runs, outputs, strict=True)
             ]
             answered += rank(distributions, given, top, common_metric(self.runs))
@@ -270,6 +286,7 @@ def predict(
     *,
     attention: AnyPath | None = None,
     choice: Sequence[str] | None = None,
+    choices: Sequence[str] | None = None,
     top: int = 5,
     table: Any = None,
     images: AnyPath | None = None,
@@ -280,7 +297,7 @@ def predict(
     plain: bool = False,
 ) -> Prediction:
     """Answer one or several questions about a picture, or a whole `table`. To ask again and again, use `load_run`."""
-    questions = listed(questions)
+    questions, choice = listed(questions), [*listed(choice or ()), *_divided(listed(choices or ()))] or None
     about_a_picture = image is not None and questions and table is None and not (images or out)
     about_a_table = table is not None and image is None and not (attention or choice)
     if not (about_a_picture or about_a_table):

@@ -191,11 +191,12 @@ def report(
     split: str = "val",
     features: AnyPath | None = None,
     model: Models = None,
+    weights: AnyPath | None = None,
     device: str = "auto",
     plain: bool = False,
 ) -> Report:
     """Write the page. A run whose store is gone shows its curves and validation scores alone."""
-    opened, path = list({run.path: run for run in open_runs(runs, model)}.values()), Path(out)
+    opened, path = list({run.path: run for run in open_runs(runs, model, weights)}.values()), Path(out)
     require_replaceable(path, pages.is_ours, "a vqa report")
     common = os.path.commonpath([run.path.parent for run in opened])
     rows, shown = list[Row](), []

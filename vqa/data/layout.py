@@ -12,7 +12,7 @@ import xxhash
 from vqa.data.files import replacing
 from vqa.data.recipe import Recipe
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHUNK_ROWS = 32
 
 # Relative to the store. `tables` is an empty Zarr group, so that Zarr readers pass over its files.
@@ -23,6 +23,7 @@ LOCK = TABLES / "lock"
 DAMAGED = TABLES / "damaged"
 QUESTIONS = TABLES / "questions"
 RETIRED = TABLES / "retired"
+ARRAYS = ("features", "scale", "offset", "pooled", "aligned")
 
 
 @dataclass(frozen=True)
@@ -41,12 +42,18 @@ class Array:
 
 
 def arrays(recipe: Recipe) -> list[Array]:
-    """`features`, and with uint8 its `scale` and `offset`."""
+    """`features`; with uint8 its `scale` and `offset`; and with a text tower `pooled` and `aligned`."""
     dtype = np.dtype(recipe.dtype).newbyteorder("<")
     found = [Array("features", recipe.shape, dtype, ("row", "y", "x", "channel"))]
     if recipe.dtype == "uint8":
         found += [
             Array(n, (recipe.channels,), np.dtype("<f4"), ("row", "channel")) for n in ("scale", "offset")
+        ]
+    if recipe.pooled:
+        cells = (recipe.aligned, recipe.aligned, recipe.pooled)
+        found += [
+            Array("pooled", (recipe.pooled,), np.dtype("<f4"), ("row", "shared")),
+            Array("aligned", cells, np.dtype("<f2"), ("row", "aligned_y", "aligned_x", "shared")),
         ]
     return found
 

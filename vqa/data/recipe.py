@@ -1,5 +1,7 @@
 """How pixels became features. Stores and runs both carry one."""
 
+import zlib
+
 import msgspec
 
 from vqa.runtime.errors import VqaError
@@ -11,7 +13,18 @@ PREPROCESSING = f"{UNSTRETCHED}, deep levels stretched"
 
 # What makes two sets of features mean the same thing. The weights' name may vary; their hash may not.
 # Preprocessing differs only for some pictures, so it is compared picture by picture.
-IDENTITY = ("backbone", "weights_sha256", "weights_at", "readout", "size", "grid", "channels", "mean", "std")
+IDENTITY = (
+    "backbone",
+    "weights_sha256",
+    "weights_at",
+    "readout",
+    "size",
+    "grid",
+    "channels",
+    "mean",
+    "std",
+    "towers",
+)
 STORAGE = ("dtype", "precision")
 
 
@@ -29,6 +42,17 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     preprocessing: str = PREPROCESSING
     dtype: str = "uint8"
     precision: str = "auto"
+    towers: str = ""  # open_clip's configuration, as JSON, if the backbone is paired with a text tower
+    pooled: int = 0  # the width of the space that they share
+
+    @property
+    def interpolation(self) -> str:
+        return "bicubic" if "bicubic" in self.preprocessing else "bilinear"
+
+    @property
+    def aligned(self) -> int:
+        """The side of the aligned array, which has a vector for each window of 2 x 2 cells."""
+        return (self.grid + 1) // 2
 
     @property
     def checked(self) -> bool:
@@ -43,6 +67,10 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
         def shown(recipe: Recipe, field: str) -> str:
             if field == "weights_sha256":
                 return f"{recipe.weights} (SHA-256 {recipe.weights_sha256[:12]})"
+            if field == "towers":
+                return (
+                    f"of configuration {zlib.crc32(recipe.towers.encode()):08x}" if recipe.towers else "none"
+                )
             return str(getattr(recipe, field) or "the usual")
 
         differences = [

@@ -22,7 +22,7 @@ from vqa.data.recipe import Recipe
 from vqa.runtime.errors import VqaError, explained, listed, some
 from vqa.runtime.progress import bar, warn
 
-MOST_MAPPED_CHUNKS = 16_000  # three maps each, under Linux's default limit of 65,530
+MOST_MAPS = 48_000  # under Linux's default limit of 65,530
 WHY_ABSENT = {
     PENDING: "not extracted yet",
     FAILED: "unreadable",
@@ -162,11 +162,24 @@ class Store:
         images = self.find(listed(names))
         features = np.empty((len(images), *self.recipe.shape), np.float32)
         for out, image in zip(features, images, strict=True):
-            dequantise(*self.row(image), out=out)
+            dequantise(*self.row(image)[: -2 if self.recipe.pooled else None], out=out)
         return features
 
+    def read_pooled(self, names: Sequence[str]) -> np.ndarray:
+        """float32, `n x width`: each picture's vector in the space that its backbone shares with text."""
+        self.require_text_tower("A pooled vector")
+        vectors = [self.row(image)[-2] for image in self.find(listed(names))]
+        return np.array(vectors, np.float32).reshape(-1, self.recipe.pooled)
+
+    def require_text_tower(self, what: str) -> None:
+        if not self.recipe.pooled:
+            raise VqaError(
+                f"{what} needs a backbone with a text tower, and {self.path} is of {self.recipe.backbone}. "
+                "Make a store with: vqa extract --images DIR --backbone clip --out clip.zarr"
+            )
+
     def row(self, image: Image) -> list[np.ndarray]:
-        """An image's stored values (then its scale and offset, with uint8), as views of the files."""
+        """An image's row in each of `layout.arrays`, as views of the files."""
         assert image.row is not None
         chunk, slot = divmod(image.row, CHUNK_ROWS)
         parts = [array[slot] for array in self._maps.get(chunk) or self._map(chunk)]
@@ -184,7 +197,7 @@ class Store:
             with pa.memory_map(str(array.chunk_file(self.path, chunk))) as file:
                 values = np.frombuffer(file.read_buffer(), array.dtype)
             mapped.append(values.reshape(CHUNK_ROWS, *array.row_shape))
-        if len(self._maps) >= MOST_MAPPED_CHUNKS:
+        if len(self._maps) * len(mapped) >= MOST_MAPS:
             self._maps.clear()
         self._maps[chunk] = mapped
         return mapped

@@ -32,7 +32,7 @@ def exists(path: Path) -> bool:
 
 def _is_ours(entry: Path) -> bool:
     """Whether an extraction that never got to its first image left this behind."""
-    return entry.name in ("tables", "features", "scale", "offset") and (entry.parent / layout.LOCK).exists()
+    return entry.name in ("tables", *layout.ARRAYS) and (entry.parent / layout.LOCK).exists()
 
 
 @contextmanager

@@ -12,35 +12,44 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vqa.data.recipe import Recipe
-from vqa.pipeline import checkpoint, resnet
+from vqa.pipeline import resnet
 from vqa.pipeline.architectures import RESNETS
 from vqa.pipeline.decode import strips
+from vqa.runtime import checkpoint
 from vqa.runtime.backends import Backend
 from vqa.runtime.backends.graphs import GRAPH, Replay
 from vqa.runtime.errors import VqaError, out_of_memory
 from vqa.runtime.machine import keep_freed_memory
-lazy from vqa.pipeline import timm_models
+lazy from vqa.pipeline import image_tower, timm_models
 
 NOT_FINITE = (
     "its features are not finite; check the weights and, if the store's --dtype is float16, use uint8"
 )
-Network = Callable[[Tensor], Tensor]
+Network = Callable[
+    [Tensor], list[Tensor]
+]  # the grid; then, with a text tower, the pooled vector and aligned cells
 Row = list[np.ndarray]
 
 
-def _scaled(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+def _scaled(pixels: np.ndarray, height: int, width: int, mode: str) -> np.ndarray:
     """torchvision's kernel, called without that library's slow import."""
     planes = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
-    return F.interpolate(planes, (height, width), mode="bilinear", antialias=True)[0].permute(1, 2, 0).numpy()
+    return F.interpolate(planes, (height, width), mode=mode, antialias=True)[0].permute(1, 2, 0).numpy()
 
 
-def resize(picture: Image.Image, size: int) -> np.ndarray:
+def resize(picture: Image.Image, size: int, mode: str = "bilinear") -> np.ndarray:
     """uint8, `size x size x 3`. A large picture is narrowed in strips: exact, as the kernel does rows first."""
     boxes = list(strips(picture))
     if len(boxes) == 1:
-        return _scaled(np.array(picture), size, size)
-    narrowed = [_scaled(np.array(picture.crop(box)), box[3] - box[1], size) for box in boxes]
-    return _scaled(np.concatenate(narrowed), size, size)
+        return _scaled(np.array(picture), size, size, mode)
+    narrowed = [_scaled(np.array(picture.crop(box)), box[3] - box[1], size, mode) for box in boxes]
+    return _scaled(np.concatenate(narrowed), size, size, mode)
+
+
+def _cells(x: Tensor, side: int) -> Tensor:
+    """`n x c x h x w` to float32 `n x side x side x c`."""
+    x = x.float() if x.shape[-1] == side else F.adaptive_avg_pool2d(x.float(), side)
+    return x.permute(0, 2, 3, 1).contiguous()
 
 
 def quantise(grids: Tensor) -> list[Tensor]:
@@ -71,6 +80,12 @@ class Encoder:
         torch.set_num_threads(threads)
 
     def _build(self, file: Path | None, dtype: torch.dtype) -> Network:
+        if self.recipe.towers:
+            return image_tower.ImageTower(self.recipe, file, self.backend, dtype)
+        grid = self._grid_alone(file, dtype)
+        return lambda pixels: [grid(pixels)]
+
+    def _grid_alone(self, file: Path | None, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
         name = self.recipe.backbone
         state = checkpoint.select(checkpoint.read(file), self.recipe.weights_at) if file else None
         try:
@@ -94,7 +109,9 @@ class Encoder:
         blotches = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
         probe = F.interpolate(blotches, self.recipe.size, mode="bicubic")
         probe = probe.to(self.backend.device, memory_format=torch.channels_last)
-        agreement = F.cosine_similarity(half(probe).double().flatten(), full(probe).double().flatten(), 0)
+        agreement = F.cosine_similarity(
+            half(probe)[0].double().flatten(), full(probe)[0].double().flatten(), 0
+        )
         return (half, full if narrow else None) if agreement >= 0.9995 else (full, None)
 
     def __call__(self, pictures: Sequence[np.ndarray]) -> list[Row | None]:
@@ -131,12 +148,14 @@ class Encoder:
                 self.batch, self._replayed = self.batch // 2, None
 
     def _encode_batch(self, network: Network, pixels: Tensor) -> list[Tensor]:
-        x = network(pixels.float().sub_(self._shift).mul_(self._gain).permute(0, 3, 1, 2)).float()
-        if x.shape[-1] != self.recipe.grid:
-            x = F.adaptive_avg_pool2d(x, self.recipe.grid)
-        grids = x.permute(0, 2, 3, 1).contiguous()  # n x h x w x c
+        x, *shared = network(pixels.float().sub_(self._shift).mul_(self._gain).permute(0, 3, 1, 2))
+        grids = _cells(x, self.recipe.grid)
         parts = (
             quantise(grids) if self.recipe.dtype == "uint8" else [grids.to(getattr(torch, self.recipe.dtype))]
         )
+        if shared:
+            windows = F.avg_pool2d(F.adaptive_avg_pool2d(shared[1], self.recipe.grid), 2, ceil_mode=True)
+            parts += [shared[0].float(), _cells(windows, self.recipe.aligned).half()]
         # A channel's scale is finite only if all of its values are.
-        return [*parts, parts[1 if len(parts) > 1 else 0].isfinite().flatten(1).all(1)]
+        finite = [part.isfinite().flatten(1).all(1) for part in parts if part.is_floating_point()]
+        return [*parts, torch.stack(finite).all(0)]

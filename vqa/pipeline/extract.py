@@ -12,11 +12,11 @@ from vqa.data.files import AnyPath
 from vqa.data.images import DONE, FAILED, PENDING, REMOVED, Image, read_images
 from vqa.data.recipe import Recipe
 from vqa.data.store import Store, read_recipe
+from vqa.data.weights import locate_for
 from vqa.pipeline import attach, plan, recipes, survey
 from vqa.pipeline.find import scan
 from vqa.pipeline.recipes import Flags, Levels
 from vqa.pipeline.sets import Request
-from vqa.pipeline.weights import locate_for
 from vqa.runtime import backends
 from vqa.runtime.errors import VqaError, at_least_one, explained
 from vqa.runtime.progress import bar, say, warn

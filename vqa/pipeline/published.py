@@ -11,10 +11,10 @@ from typing import Any
 lazy import timm
 
 from vqa.data.files import read_json
+from vqa.data.weights import RANDOM
 from vqa.pipeline.architectures import RESNETS
-from vqa.pipeline.weights import RANDOM
 from vqa.runtime.errors import VqaError, some, suggest
-lazy from vqa.pipeline import checkpoint
+lazy from vqa.runtime import checkpoint
 
 Colour = tuple[float, ...]
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -10,13 +10,16 @@ from typing import Any
 
 import msgspec
 
-from vqa.data.recipe import DTYPES, IDENTITY, PRECISIONS, STORAGE, Recipe
-from vqa.pipeline import published
-from vqa.pipeline import weights as weights_files
+from vqa.data import weights as weights_files
+from vqa.data.recipe import DTYPES, IDENTITY, PRECISIONS, PREPROCESSING, STORAGE, Recipe
+from vqa.pipeline import paired, published
 from vqa.pipeline.architectures import RESNETS, STEM, STRIDE
+from vqa.runtime.backends import Cpu
 from vqa.runtime.errors import VqaError, at_least_one, one_of
 from vqa.runtime.progress import say
-lazy from vqa.pipeline import checkpoint, resnet, timm_models
+lazy from vqa.data import towers
+lazy from vqa.pipeline import image_tower, resnet, timm_models
+lazy from vqa.runtime import checkpoint
 
 SMALLEST, LARGEST = 32, 2048
 REDO = "Extract the images into a new --out, and train again. The old store and its runs still open."
@@ -68,8 +71,8 @@ def _colour(flag: str, given: Any) -> tuple[float, ...]:
     return (levels * 3)[:3]
 
 
-def _identify(weights: str) -> dict[str, Any]:
-    file = weights_files.locate(weights)
+def _identify(weights: str, both_towers: bool = False) -> dict[str, Any]:
+    file = weights_files.locate(weights, both_towers)
     name = str(file) if file and Path(weights).is_file() else weights
     return {"weights": name, "weights_sha256": weights_files.identity(file)}
 
@@ -89,21 +92,39 @@ def _weights_at(backbone: str, weights: str, size: int) -> str:
     )
 
 
-def new(flags: Flags) -> Recipe:
-    plain = flags.plain()
-    if flags.weights:
-        weights_files.locate(flags.weights)
-    named, size = flags.published(), flags.size or 448
+def _with_text_tower(named: paired.Paired, size: int | None) -> Recipe:
+    recipe = Recipe(
+        backbone=named.architecture,
+        **_identify(named.weights, True),
+        towers=named.towers,
+        size=size or named.size,
+        grid=0,
+        channels=0,
+        mean=named.mean,
+        std=named.std,
+        preprocessing=PREPROCESSING.replace("bilinear", named.interpolation),
+    )
+
+    def load(state: dict[str, Any]) -> dict[str, Any]:
+        towers.loaded(recipe, "text", state)
+        return towers.loaded(recipe, "visual", state).state_dict()
+
+    if file := weights_files.locate(named.weights, True):
+        at = checkpoint.find(file, named.architecture, towers.LANDMARK, load)
+        recipe = msgspec.structs.replace(recipe, weights_at=at)
+    grid, channels, pooled = image_tower.measure(recipe, file, Cpu())
+    return msgspec.structs.replace(recipe, grid=grid, channels=channels, pooled=pooled)
+
+
+def _grid_alone(named: published.Published, size: int) -> Recipe:
     backbone, weights = named.architecture, str(named.weights)
     if backbone in RESNETS:
         readout, native, channels = "features", math.ceil(size / STRIDE), RESNETS[backbone].channels
     else:
         readout, native, channels = timm_models.measure(backbone, size)
-    if flags.grid and flags.grid > native:
-        raise VqaError(
-            f"--grid {flags.grid} is finer than the {native} cells that {backbone} gives at {size} px. Raise --size."
-        )
-    recipe = Recipe(
+    if "clip" in backbone or "siglip" in backbone:
+        say(f"{backbone} is an image tower alone. For the clip preset, give open_clip's name and weights.")
+    return Recipe(
         backbone=backbone,
         **_identify(weights),
         weights_at=_weights_at(backbone, weights, size),
@@ -114,17 +135,43 @@ def new(flags: Flags) -> Recipe:
         mean=named.mean,
         std=named.std,
     )
+
+
+def new(flags: Flags) -> Recipe:
+    plain = flags.plain()
+    if flags.weights:
+        weights_files.require_name(flags.weights)
+    size = plain.get("size")
+    if both := paired.named(flags.backbone, flags.weights):
+        recipe = _with_text_tower(both, size)
+    else:
+        recipe = _grid_alone(flags.published(), size or 448)
+    if flags.grid and flags.grid > recipe.grid:
+        raise VqaError(
+            f"--grid {flags.grid} is finer than the {recipe.grid} cells that {recipe.backbone} gives at {recipe.size} px. Raise --size."
+        )
     recipe = msgspec.structs.replace(recipe, **plain)
-    if Path(weights).is_file():
+    if Path(recipe.weights).is_file():
         where = f" from {recipe.weights_at}" if recipe.weights_at else ""
-        say(f"Loading {backbone}{where}, for pixels of mean {recipe.mean} and deviation {recipe.std}.")
+        say(f"Loading {recipe.backbone}{where}, for pixels of mean {recipe.mean} and deviation {recipe.std}.")
     return recipe
 
 
 def continued(stored: Recipe, flags: Flags) -> Recipe:
     """The store's recipe, unless the flags ask for another."""
-    asked = _identify(flags.weights) if flags.weights else {}
-    if flags.backbone not in (None, stored.backbone):
+    asked = _identify(flags.weights, bool(stored.towers)) if flags.weights else {}
+    renamed = flags.backbone not in (None, stored.backbone)
+    own = (
+        stored.weights
+        if stored.weights == weights_files.RANDOM or Path(stored.weights).is_absolute()
+        else None
+    )
+    if renamed and stored.towers and (both := paired.named(flags.backbone, flags.weights or own)):
+        asked |= {"backbone": both.architecture, "towers": both.towers}
+        asked |= (
+            {} if flags.weights or own or both.weights == stored.weights else _identify(both.weights, True)
+        )
+    elif renamed:
         backbone, _, tag = str(flags.backbone).removeprefix("timm/").partition(".")
         asked["backbone"] = stored.backbone if backbone == published.bare(stored.backbone) else backbone
         if tag:

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vqa.pipeline.architectures import RESNETS, STEM, Conv
-from vqa.pipeline.checkpoint import Misfit
 from vqa.runtime.backends import Backend
 from vqa.runtime.blocks import Block
+from vqa.runtime.checkpoint import Misfit
 from vqa.runtime.errors import some
 
 _NORM = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}

@@ -12,10 +12,9 @@ from typing import BinaryIO
 import numpy as np
 lazy import torch
 
-from vqa.data import layout, twins
+from vqa.data import layout, twins, weights
 from vqa.data.images import Outcome
 from vqa.data.recipe import Recipe
-from vqa.pipeline import weights
 from vqa.pipeline.decode import decode, digest, in_turn, open_image_file
 from vqa.runtime import backends
 from vqa.runtime.cluster import unseen, worker_threads
@@ -59,7 +58,7 @@ def _prepare(row: int, file: BinaryIO, recipe: Recipe) -> tuple[Outcome, np.ndar
     if stretched and not recipe.checked:
         raise VqaError("this store of format 1 would hold it too dark; extract into a new --out")
     outcome = Outcome(row, digest(file), thumbnail=twins.thumbnail(picture), stretched=stretched)
-    return outcome, resize(picture, recipe.size)
+    return outcome, resize(picture, recipe.size, recipe.interpolation)
 
 
 def extract_chunk(job: Job, chunk: int, paths: dict[int, str]) -> tuple[str, list[Outcome]]:

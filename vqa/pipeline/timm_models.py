@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from vqa.data.recipe import Recipe
-from vqa.pipeline.checkpoint import Misfit, State
 from vqa.runtime.backends import Backend
+from vqa.runtime.checkpoint import Misfit, State
 from vqa.runtime.errors import VqaError, out_of_memory, some
 
 # Parts of a training checkpoint that come after the grid, or beside the network.

@@ -30,6 +30,7 @@ class Config(Division, frozen=True, kw_only=True, forbid_unknown_fields=True):
     word_vectors: str | None = None
     skip_thoughts: str | None = None
     sentence_encoder: str | None = None
+    text_tower: bool = False
 
     # Attention
     attention: Literal["none", "spatial", "channel", "mixed", "hybrid"] = "hybrid"
@@ -83,6 +84,14 @@ class Config(Division, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
 PRESETS: dict[str, dict[str, Any]] = {
     "default": {},
+    "clip": {
+        "text_tower": True,
+        "min_word_count": 1,
+        "embedding_width": 512,
+        "attention_width": 128,
+        "fusion_width": 512,
+        "learning_rate": 2e-3,
+    },
     "paper": {
         "min_word_count": 1,
         "embedding_width": 620,

@@ -19,7 +19,7 @@ Settings = Mapping[str, Any] | Sequence[str]
 _TYPES = {key: kind for key, kind in get_type_hints(Config, include_extras=True).items() if key != "model"}
 _FILES = ("word_vectors", "skip_thoughts", "sentence_encoder")
 _SHAPING = list(_TYPES)[list(_TYPES).index("embedding_width") : list(_TYPES).index("epochs")]
-HYBRID_ONLY = [key for key in _SHAPING if key not in (*_FILES, "question_only")]
+HYBRID_ONLY = [key for key in _SHAPING if key not in (*_FILES, "text_tower", "question_only")]
 Values = dict[str, object]  # by key; a model's own as `model.KEY`
 
 
@@ -35,6 +35,7 @@ class ModelSettings:
     types: Mapping[str, Any] = field(default_factory=dict)  # of its constructor's parameters
     values: Mapping[str, Any] = field(default_factory=dict)  # their defaults
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for the run's settings
+    ignored: Sequence[str] = ()  # of the hybrid model's settings
     takes_config: bool = True
 
     def recorded(self) -> Values:
@@ -111,15 +112,30 @@ def _dotted(settings: Mapping[str, Any]) -> Values:
     return {k: v for k, v in settings.items() if k != "model"} | {f"model.{k}": v for k, v in own.items()}
 
 
-def _from_file(path: Path, model: ModelSettings) -> Values:
+def _read(path: Path) -> Values:
     if not path.is_file():
         raise VqaError(
             f"--config {path} is neither a file nor a preset. The presets are: {', '.join(PRESETS)}."
         )
     try:
-        settings = _dotted(tomllib.loads(read_text(path)))
+        return _dotted(tomllib.loads(read_text(path)))
     except tomllib.TOMLDecodeError as error:
         raise VqaError(f'{path} is not valid TOML: {error}. Write lines such as: fusion = "mutan"') from error
+
+
+def model_of(source: Config | AnyPath | None) -> str | None:
+    """The built-in model that a Config, preset or file is for, if it says."""
+    if isinstance(source, Config):
+        return "clip" if source.text_tower else "hybrid"
+    said = {} if not source else {"preset": source} if str(source) in PRESETS else _read(Path(source))
+    if "text_tower" in said or "preset" in said:
+        paired = said.get("text_tower", str(said.get("preset")).lower() == "clip")
+        return "clip" if str(paired).lower() == "true" else "hybrid"
+    return None
+
+
+def _from_file(path: Path, model: ModelSettings) -> Values:
+    settings = _read(path)
     for key in [key for key, value in settings.items() if isinstance(value, dict) and "." not in key]:
         raise VqaError(f"{path}: settings take no [{key}] heading. Remove that line.")
     preset = str(settings.pop("preset", "default")).lower()
@@ -130,7 +146,7 @@ def _from_file(path: Path, model: ModelSettings) -> Values:
 
 def _require_heeded(model: ModelSettings, typed: Mapping[str, Any], chosen: Mapping[str, Any]) -> None:
     changed = {key for key, value in chosen.items() if value != getattr(Config(), key, value)}
-    ignored = [key for key in HYBRID_ONLY if key in changed or key in typed]
+    ignored = [key for key in model.ignored if key in changed or key in typed]
     for key in [key for key in ignored if key in typed and key in model.types]:
         raise VqaError(f"--set {key} is the hybrid model's. For that of {model.name}, write model.{key}.")
     if ignored:
@@ -157,14 +173,14 @@ def load_config(
             raise VqaError(f"--set {setting}: write key=value, such as --set fusion=mutan")
         settings = dict(setting.split("=", 1) for setting in settings)
     typed = _checked(_dotted(settings), "--set", Path(), model)
-    if not model.takes_config:
-        _require_heeded(model, typed, chosen)
+    _require_heeded(model, typed, chosen)
     given = {flag: value for flag, value in flags.items() if value is not None}
     values |= chosen | typed | _checked(given, "The flags", Path(), model)
     own = {key.removeprefix("model."): values.pop(key) for key in list(values) if key not in _TYPES}
     config = msgspec.convert(values | {"model": own}, Config)
-    if len(sources := [key for key in _FILES if getattr(config, key)]) > 1:
-        raise VqaError(f"{' and '.join(sources)} each supply the question encoder. Set only one.")
+    if len(sources := [key for key in (*_FILES, "text_tower") if getattr(config, key)]) > 1:
+        remedy = "Pass --config default to go without the text tower" if config.text_tower else "Set only one"
+        raise VqaError(f"{' and '.join(sources)} each supply the question encoder. {remedy}.")
     if config.sentence_encoder and config.self_attention:
         raise VqaError("self_attention works on the GRU, which sentence_encoder replaces. Set only one.")
     return config

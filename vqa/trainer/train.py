@@ -51,6 +51,7 @@ def train(
     set: Settings = (),
     *,
     model: AnyModel | None = None,
+    weights: AnyPath | None = None,
     epochs: int | None = None,
     seed: int | None = None,
     out: AnyPath | None = None,
@@ -67,9 +68,10 @@ def train(
     logger = optional("torch.utils.tensorboard", "tensorboard") if tensorboard else None
     with _one_at_a_time, computing(), join(device, plain) as group:
         path, old = folders.locate(out, resume)
+        model = model if model or old else plans.usual_model(config, features)
         source, settings = plans.settle(old, model, config, set, epochs, seed)
         splits = plans.divide(old, features, dataset, settings)
-        plan = plans.make(splits, settings, source, old, group.backend)
+        plan = plans.make(splits, settings, source, old, group.backend, weights)
         if old and plans.is_over(old, plan.run):
             return _summary(old, splits, old.history)
         with group.backend.seeded(settings.seed), group.backend.repeatable(settings.precision == "fp32"):

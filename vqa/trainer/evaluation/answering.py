@@ -13,12 +13,13 @@ from vqa.runtime.processes import ProcessGroup
 from vqa.runtime.progress import bar
 from vqa.trainer.evaluation.ranking import rank
 from vqa.trainer.loader.examples import Examples
+from vqa.trainer.loader.lexicon import Lexicon
 from vqa.trainer.runs.calls import call, distribution
 
 
 class Member(NamedTuple):
     model: nn.Module
-    answers: list[str]
+    lexicon: Lexicon
     examples: Examples
 
 
@@ -46,7 +47,8 @@ def answer_all(
             given = [choices[row] for row in rows]
             outputs = (call(member.model.eval(), batch) for member, batch in zip(members, views, strict=True))
             found = [
-                distribution(output, m.answers, 5, given) for m, output in zip(members, outputs, strict=True)
+                distribution(output, m.lexicon, 5, given, group.backend)
+                for m, output in zip(members, outputs, strict=True)
             ]
             answered.update(zip(rows.tolist(), rank(found, given, 5, metric), strict=True))
             advance(len(rows))

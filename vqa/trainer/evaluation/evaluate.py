@@ -138,7 +138,9 @@ class Evaluation:
         for run, model, store in zip(self.runs, self._models, self.stores, strict=True):
             run.require_same_pictures(store, table)
             grids = Grids(store, table, self.backend, run.config.question_only)
-            members.append(Member(model, run.vocabulary.answers, Examples(run.lexicon.encode(table), grids)))
+            members.append(
+                Member(model, run.lexicon, Examples(run.lexicon.encode(table, self.backend), grids))
+            )
         return members
 
     def answer(self, table: pa.Table) -> list[list[Answer]]:
@@ -154,6 +156,7 @@ def evaluate(
     *,
     dataset: str | None = None,
     model: Models = None,
+    weights: AnyPath | None = None,
     metric: Metric | None = None,
     wups: bool | None = None,
     device: str = "auto",
@@ -163,7 +166,7 @@ def evaluate(
 
     `metric` replaces the set's own. WUPS is added on request, and for DAQUAR whenever WordNet is installed.
     """
-    evaluation = Evaluation(open_runs(run, model), features, dataset, backends.choose(device, plain))
+    evaluation = Evaluation(open_runs(run, model, weights), features, dataset, backends.choose(device, plain))
     split = split or "val"
     table = evaluation.answered_questions(split)
     caveats, similarity = evaluation.caveats(table, split), None
@@ -205,12 +208,13 @@ def submit(
     *,
     dataset: str | None = None,
     model: Models = None,
+    weights: AnyPath | None = None,
     device: str = "auto",
     plain: bool = False,
 ) -> Submission:
     """Write the evaluation server's results file for a split, and check it."""
     require_replaceable(path := Path(out), _is_ours, "a results file that vqa wrote")
-    evaluation = Evaluation(open_runs(run, model), features, dataset, backends.choose(device, plain))
+    evaluation = Evaluation(open_runs(run, model, weights), features, dataset, backends.choose(device, plain))
     if split == "test-dev" and evaluation.dataset == "vqa2":
         if not len(of_splits(evaluation.whole, "test")):
             raise VqaError(

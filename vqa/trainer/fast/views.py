@@ -23,7 +23,7 @@ class PoolsStored(Batch):
     @cached_property
     def pooled(self) -> Pooled:
         """uint8 is pooled first and scaled afterwards. That is exact, as no scale is negative."""
-        values, *affine = self.stored
+        values, affine = self.stored[0], self.affine
         (count, side, _, channels), device, full = values.shape, values.device, self.references[1].dtype
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else full
         peaks, sums = (

@@ -42,7 +42,7 @@ class Trainer:
     def fit(self, val: Examples, table: pa.Table, resumable: bool) -> Iterator[Epoch]:
         """Train the epochs that remain, and yield each one's record."""
         progress, checkpoints, scorer = self.progress, self.checkpoints, Scorer(table)
-        member = Member(self.model, self.run.vocabulary.answers, val)
+        member = Member(self.model, self.run.lexicon, val)
         self.examples.grids.keep_on_device()
         val.grids.keep_on_device()
         try:

@@ -1,6 +1,7 @@
 """Everything about a run that is settled before its folder is touched."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -11,7 +12,7 @@ from vqa.data.files import AnyPath
 from vqa.data.images import PENDING
 from vqa.data.metric import OFFICIAL, SPELLING, TEXT
 from vqa.data.splits import Splits
-from vqa.data.store import Store, open_store
+from vqa.data.store import Store, open_store, read_recipe
 from vqa.runtime.backends import Backend
 from vqa.runtime.errors import VqaError
 from vqa.runtime.progress import say, warn
@@ -22,7 +23,7 @@ from vqa.trainer.loader.lexicon import Lexicon
 from vqa.trainer.pretrained import sentences, word_weights
 from vqa.trainer.runs.models import AnyModel, ModelSource
 from vqa.trainer.runs.run import RESUME, Description, Run, give_models
-from vqa.trainer.settings import Settings, flat, load_config
+from vqa.trainer.settings import Settings, flat, load_config, model_of
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,20 @@ class Plan:
     val: pa.Table  # with the metric that this run validates by
     val_examples: Examples
     word_weights: word_weights.WordWeights | None
+
+
+def usual_model(config: Config | AnyPath | None, features: AnyPath | Store | None) -> str:
+    """That of the preset or file; else the one that suits the store. Without a store, that is left for later to say."""
+    if named := model_of(config):
+        return named
+    with suppress(VqaError):
+        path = features.path if isinstance(features, Store) else Path(features or "feats.zarr")
+        if read_recipe(path).pooled:
+            say(
+                f"{path} has a text tower, so this uses the clip preset. For the paper's model, pass --config default."
+            )
+            return "clip"
+    return "hybrid"
 
 
 def settle(
@@ -64,7 +79,14 @@ def divide(old: Run | None, features: AnyPath | Store | None, dataset: str | Non
     return Splits(store, dataset, config, old.description.held_out if old else None)
 
 
-def make(splits: Splits, config: Config, source: ModelSource, old: Run | None, backend: Backend) -> Plan:
+def make(
+    splits: Splits,
+    config: Config,
+    source: ModelSource,
+    old: Run | None,
+    backend: Backend,
+    weights: AnyPath | None,
+) -> Plan:
     """Build the vocabularies, and settle what the config left to the data and to pretrained files."""
     store, config, val = splits.store, config.scaled_to(len(splits.train)), splits.val
     grids, val_grids = (Grids(store, table, backend, config.question_only) for table in (splits.train, val))
@@ -72,15 +94,20 @@ def make(splits: Splits, config: Config, source: ModelSource, old: Run | None, b
         splits,
         config,
         old.metric if old else splits.metric,
+        backend,
+        weights,
         old.description.sentence_encoder_method if old else None,
     )
-    encoded, weights, widths = lexicon.encode(splits.train, True, splits.words), None, {}
-    if lexicon.encoder:
+    if old and old.has_weights and old.config.text_tower:  # another device would round them otherwise
+        lexicon = replace(lexicon, shared=old.shared)
+    sentence = lexicon.encoder if isinstance(lexicon.encoder, sentences.SentenceEncoder) else None
+    encoded, start, widths = lexicon.encode(splits.train, backend, True, splits.words), None, {}
+    if sentence:
         widths = {"embedding_width": encoded.sentence_width}
     elif old and old.has_weights and (config.word_vectors or config.skip_thoughts):
         widths = {"embedding_width": old.config.embedding_width, "gru_width": old.config.gru_width}
-    elif weights := word_weights.read(config, lexicon.vocabulary.words):
-        widths = weights.widths
+    elif start := word_weights.read(config, lexicon.vocabulary.words):
+        widths = start.widths
     description = Description(
         model=source.name,
         config=msgspec.structs.replace(config, **widths),
@@ -91,18 +118,21 @@ def make(splits: Splits, config: Config, source: ModelSource, old: Run | None, b
         fingerprint=splits.fingerprint(),
         training_questions=len(splits.train),
         answer_coverage=round(100 * float(np.mean(encoded.references[0].lengths > 0)), 2),
-        sentence_encoder_sha256=lexicon.encoder.sha256 if lexicon.encoder else None,
-        sentence_encoder_method=lexicon.encoder.method if lexicon.encoder else sentences.Method(),
+        sentence_encoder_sha256=sentence.sha256 if sentence else None,
+        sentence_encoder_method=sentence.method if sentence else sentences.Method(),
         held_out=splits.held_out,
     )
     run = Run(Path(), description, lexicon.vocabulary, source)
+    run.lexicon = lexicon
     if old:
         _require_same(old, run)
         old.require_same_pictures(store, splits.train)
         if old.metric is SPELLING and splits.metric is TEXT:  # so that its epochs can be compared
             warn(f"{old.path} goes on validating by the metric that it began with. `vqa eval` has today's.")
             val = val.replace_schema_metadata({"metric": OFFICIAL.name})
-    return Plan(run, splits, Examples(encoded, grids), val, Examples(lexicon.encode(val), val_grids), weights)
+    return Plan(
+        run, splits, Examples(encoded, grids), val, Examples(lexicon.encode(val, backend), val_grids), start
+    )
 
 
 def _require_same(old: Run, new: Run) -> None:

@@ -23,10 +23,14 @@ class Shape(NamedTuple):
     images: int
     words: int = 1
     references: int = 1
+    pieces: int = 0
 
     @staticmethod
     def of(batch: Batch) -> Shape:
-        return Shape(len(batch), len(batch.stored[0]), batch.tokens.shape[1], batch.references[0].shape[1])
+        pieces = 0 if batch.states is None else batch.states.shape[1]
+        return Shape(
+            len(batch), len(batch.stored[0]), batch.tokens.shape[1], batch.references[0].shape[1], pieces
+        )
 
 
 def assemble(
@@ -38,11 +42,12 @@ def assemble(
     shape: Shape | None = None,
 ) -> Batch:
     """Padding repeats questions, with targets of no weight."""
-    real, (count, _, words, most) = len(rows), shape or Shape(len(rows), 0)
+    real, (count, _, words, most, pieces) = len(rows), shape or Shape(len(rows), 0)
     rows, image_of = np.resize(rows, count), np.resize(image_of, count)
     references = [part.padded(rows, most) for part in encoded.references]
     references[1][real:] = 0
     ids, questions = encoded.table.take(rows).to_pydict().values()
+    frozen = encoded.frozen
     return batch_class(backend)(
         backend.upload(encoded.tokens.padded(rows, words)),
         backend.upload(image_of),
@@ -51,7 +56,8 @@ def assemble(
         encoded.answers,
         ids,
         questions,
-        None if encoded.sentences is None else backend.upload(encoded.sentences[rows]),
+        backend.upload(frozen.vectors(rows)) if frozen else None,
+        backend.upload(frozen.states(rows, pieces)).float() if frozen and encoded.pieces[0] else None,
     )
 
 
@@ -72,19 +78,21 @@ class Examples:
             rank = np.random.default_rng(shuffle).permutation(rank.max() + 1)[rank]
         return np.array_split(np.argsort(rank, kind="stable"), math.ceil(len(self) / size))
 
+    def _longest(self, rows: np.ndarray) -> tuple[int, int]:
+        return self.encoded.tokens.lengths[rows].max(), self.encoded.pieces[rows].max()
+
     def shape_for(self, batches: Sequence[np.ndarray]) -> Shape:
         """A Shape that holds nearly all batches like these: one very long question must not slow them all."""
-        needs = [
-            (len(self.grids.distinct(rows)[0]), self.encoded.tokens.lengths[rows].max()) for rows in batches
-        ]
-        images, words = np.quantile(needs, 0.98, axis=0, method="higher").tolist()
+        needs = [(len(self.grids.distinct(rows)[0]), *self._longest(rows)) for rows in batches]
+        images, words, pieces = np.quantile(needs, 0.98, axis=0, method="higher").tolist()
         questions, references = max(map(len, batches)), int(self.encoded.references[0].lengths.max(initial=1))
-        return Shape(questions, min(questions, math.ceil(1.05 * images)), words, references)
+        return Shape(questions, min(questions, math.ceil(1.05 * images)), words, references, pieces)
 
     def batch(self, rows: np.ndarray, shape: Shape | None = None) -> Batch:
         """Padded to `shape`, if it fits."""
         images, image_of = self.grids.distinct(rows)
-        if shape and (len(images) > shape.images or self.encoded.tokens.lengths[rows].max() > shape.words):
+        words, pieces = self._longest(rows)
+        if shape and (len(images) > shape.images or words > shape.words or pieces > shape.pieces):
             shape = None
         stored = self.grids.fetch(np.resize(images, shape.images) if shape else images)
         return assemble(self.encoded, rows, stored, image_of, self.grids.backend, shape)

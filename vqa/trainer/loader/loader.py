@@ -39,6 +39,7 @@ class Loader:
         set: Settings = (),
         device: object = "cpu",
         plain: bool = False,
+        weights: AnyPath | None = None,
     ) -> None:
         keep_freed_memory()
         config, store = load_config(None, set, batch_size=batch_size, seed=seed), open_store(store)
@@ -50,14 +51,15 @@ class Loader:
                 f"{splits.dataset} has no val questions. Pass holdout=True to this Loader and to the train one."
             )
         table = splits.train if split == "train" else splits.named(split)
-        lexicon = Lexicon.learn(splits, config, splits.metric)
-        encoded = lexicon.encode(table, has_answers(table), splits.words if split == "train" else None)
+        backend = backends.choose(str(device), plain)
+        lexicon = Lexicon.learn(splits, config, splits.metric, backend, weights)
+        encoded = lexicon.encode(
+            table, backend, has_answers(table), splits.words if split == "train" else None
+        )
         self.sizes = lexicon.sizes(store.recipe, encoded.sentence_width)
         self.batch_size, self.seed = config.scaled_to(len(splits.train)).batch_size or 1, config.seed
         self.shuffle = split == "train" if shuffle is None else shuffle
-        self._examples = Examples(
-            encoded, Grids(store, table, backends.choose(str(device), plain), config.question_only)
-        )
+        self._examples = Examples(encoded, Grids(store, table, backend, config.question_only))
         self._epoch = self._done = self._skip = 0
         self.sampler, self.batch_sampler = self, None  # where Lightning looks for `set_epoch`
 

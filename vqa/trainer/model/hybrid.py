@@ -45,5 +45,5 @@ class Hybrid(nn.Module):
         seen = attention = None
         if self.mixing:
             seen, attention = self.mixing(batch, question)
-            seen = self.image_dropout(self.image_norm(seen))
+            seen, attention = self.image_dropout(self.image_norm(seen)), self.mixing.shown(attention)
         return self.head(self.hidden(self.fusion(seen, question)), batch)._replace(attention=attention)

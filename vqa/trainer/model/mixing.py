@@ -19,16 +19,24 @@ class Mixing(nn.Module):
         self.constant = {"none": 1.0, "hybrid": config.compensation}.get(kind, 0.0)
         self.width = sizes.channels * (config.glimpses if self.spatial else 1)
 
-    def forward(self, batch: Batch, question: Tensor) -> tuple[Tensor, Tensor | None]:
-        """What each question sees (questions x width) and, when answering, its spatial attention."""
+    def forward(
+        self, batch: Batch, question: Tensor, prior: Tensor | float = 0
+    ) -> tuple[Tensor, Tensor | None]:
+        """What each question sees (questions x width), and any spatial attention on the windows."""
         # H is the grid times one number a picture, so that every backbone's features have one magnitude.
         scale = (batch.pooled.mean.square().mean(1, keepdim=True) + 1e-12).rsqrt()
         mean = batch.pooled.mean * scale
         seen = batch.per_question((self.constant + (self.channel(mean) if self.channel else 0)) * mean)
         if self.spatial is None:
             return seen, None
-        attention = self.spatial(batch, scale, question)
+        attention = self.spatial(batch, scale, question, prior)
         glimpses = batch.weighted_sum(attention * batch.per_question(scale)[:, None], batch.pooled.means)
-        return (glimpses + seen[:, None]).flatten(1), None if self.training else self.spatial.on_cells(
-            attention
+        return (glimpses + seen[:, None]).flatten(1), attention
+
+    def shown(self, attention: Tensor | None) -> Tensor | None:
+        """On the cells, when answering."""
+        return (
+            self.spatial.on_cells(attention)
+            if self.spatial and attention is not None and not self.training
+            else None
         )

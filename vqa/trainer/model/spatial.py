@@ -21,15 +21,15 @@ class SpatialAttention(nn.Module):
         self.register_buffer("window_of", half[:, None] * (half[-1] + 1) + half, persistent=False)  # h x w
         self.register_buffer("cells", self.window_of.flatten().bincount().float(), persistent=False)
 
-    def forward(self, batch: Batch, scale: Tensor, question: Tensor) -> Tensor:
+    def forward(self, batch: Batch, scale: Tensor, question: Tensor, prior: Tensor | float = 0) -> Tensor:
         """questions x glimpses x windows: the attention on each window, to be shared evenly by its cells.
 
-        That equals upsampling the scores and taking the softmax over all cells.
+        That equals upsampling the scores and taking the softmax over all cells. `prior` is added to the scores.
         """
         keys = self.image(batch.pooled.peaks)  # once a picture
         keys = batch.per_question(keys * scale[:, None].type_as(keys))  # questions x windows x width
         scores = self.score(torch.tanh_(keys + self.question(question)[:, None]))
-        return (self.gain * scores.mT + self.cells.log()).softmax(2)
+        return (self.gain * scores.mT + (prior + self.cells.log())).softmax(2)
 
     def on_cells(self, attention: Tensor) -> Tensor:
         return (attention / self.cells)[..., self.window_of]

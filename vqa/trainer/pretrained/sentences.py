@@ -1,26 +1,24 @@
 """A frozen sentence encoder in place of the GRU. Each question is encoded once, and kept for later runs."""
 
-import os
-import uuid
+from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import numpy as np
-import pyarrow as pa
 import torch
-import xxhash
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional as F
 
-from vqa.data.files import map_table, read_json, write_table
+from vqa.data.files import read_json
+from vqa.runtime.backends import Backend
 from vqa.runtime.errors import VqaError, listed, optional, some
 from vqa.runtime.hub import hub_file, sha256
-from vqa.runtime.progress import bar, say, warn
+from vqa.runtime.progress import say
+from vqa.trainer.pretrained.encodings import Cache, Encodings
 
-BATCH_SIZE = 128
 _REMEDY = "set sentence_encoder to a folder with the model's files"
 _FLAGS = {  # in the order in which sentence-transformers joins them
     "cls_token": "cls",
@@ -102,10 +100,7 @@ class SentenceEncoder:
     def __init__(self, name: str, method: Method) -> None:
         self.name, self.method, self._revision = name, method, _revision(name, method.revision)
         self.sha256 = sha256(_file(name, "model.safetensors", self._revision))
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        self.folder = (
-            cache / "vqa" / f"{self.sha256[:32]}-{xxhash.xxh3_64_hexdigest(msgspec.json.encode(method))}"
-        )
+        self._cache = Cache(f"{self.sha256} {method}", "questions")
 
     @cached_property
     def _parts(self) -> tuple[Any, Any]:
@@ -135,30 +130,8 @@ class SentenceEncoder:
                 vectors = vectors.tanh() if step == "tanh" else vectors
         return vectors.numpy()
 
-    def cached(self, questions: list[str]) -> np.ndarray:
-        keys = [xxhash.xxh3_64_intdigest(question.encode()) for question in questions]
-        known: dict[int, np.ndarray] = {}
-        for table in map(map_table, sorted(self.folder.glob("*.arrow"))):
-            vectors = table["vector"].chunk(0).values.to_numpy().reshape(len(table), -1)
-            known.update(zip(table["key"].to_pylist(), vectors, strict=True))
-        new = {key: question for key, question in zip(keys, questions, strict=True) if key not in known}
-        if new:
-            order = sorted(new, key=lambda key: len(new[key]))  # like lengths together need little padding
-            with bar("Encoding questions", len(order), "questions") as advance:
-                for start in range(0, len(order), BATCH_SIZE):
-                    batch = order[start : start + BATCH_SIZE]
-                    known.update(zip(batch, self.encode([new[key] for key in batch]), strict=True))
-                    advance(len(batch))
-            vectors = np.stack([known[key] for key in order])
-            columns = {
-                "key": pa.array(order, pa.uint64()),
-                "vector": pa.FixedSizeListArray.from_arrays(vectors.ravel(), vectors.shape[1]),
-            }
-            try:
-                write_table(self.folder / f"{uuid.uuid4().hex}.arrow", pa.table(columns))
-            except VqaError, OSError:
-                warn(f"{self.folder} cannot be written, so later runs will encode the questions again.")
-        return np.stack([known[key] for key in keys])
+    def questions(self, texts: Sequence[str], backend: Backend, remember: bool) -> Encodings:
+        return self._cache.get(texts, lambda batch: (self.encode(batch), []), remember)
 
 
 def open_encoder(name: str, method: Method) -> SentenceEncoder:

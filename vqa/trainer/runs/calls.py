@@ -2,12 +2,15 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vqa.runtime.backends import Backend
 from vqa.runtime.errors import VqaError
 from vqa.runtime.user_code import blamed
-from vqa.trainer.loader.batch import Batch
+from vqa.trainer.loader.batch import Batch, Texts
+from vqa.trainer.loader.lexicon import Lexicon
 from vqa.trainer.model.output import Choices, Distribution, Output
 
 
@@ -31,7 +34,7 @@ def _maps(attention: Tensor, grid: int) -> Tensor:
 def call(model: nn.Module, batch: Batch) -> Output:
     with blamed(name := type(model).__name__):
         returned = model(batch)
-    logits, attention, loss, search = returned if isinstance(returned, Output) else Output(returned)
+    logits, attention, loss, search, score = returned if isinstance(returned, Output) else Output(returned)
     shape, problem = [len(batch), batch.answers], None
     maps = _maps(attention, batch.stored[0].shape[1]) if isinstance(attention, Tensor) else None
     if not search and not (
@@ -50,7 +53,7 @@ def call(model: nn.Module, batch: Batch) -> Output:
         raise VqaError(
             f"{name} returned {problem}. The batch had {len(batch)} questions about {len(batch.stored[0])} pictures."
         )
-    return Output(logits, maps, loss, search)
+    return Output(logits, maps, loss, search, score)
 
 
 def summed_loss(output: Output, batch: Batch) -> Tensor:
@@ -61,9 +64,32 @@ def summed_loss(output: Output, batch: Batch) -> Tensor:
     return -(output.logits.log_softmax(1, weights.dtype).gather(1, ids).where(weights > 0, 0) * weights).sum()
 
 
-def distribution(output: Output, answers: list[str], top: int, choices: Choices) -> Distribution:
+def _with_unseen(
+    output: Output, lexicon: Lexicon, choices: Choices, backend: Backend
+) -> tuple[list[str], Tensor]:
+    """The answers and their logits. A choice outside the vocabulary counts for the questions that offer it."""
+    answers, logits = lexicon.vocabulary.answers, torch.as_tensor(output.logits).float()
+    if not (
+        output.score
+        and lexicon.shared
+        and (new := lexicon.unseen(c for given in choices for c in given or ()))
+    ):
+        return answers, logits
+    texts = Texts(*(part.to(backend.device) for part in lexicon.texts(new, backend)))
+    with blamed("The model's `score`"):
+        scores = output.score(texts).float().view(len(logits), len(new))
+    columns, offered = {text: column for column, text in enumerate(new)}, np.zeros(scores.shape, bool)
+    for row, given in zip(offered, choices, strict=True):
+        row[[columns[text] for text in given or () if text in columns]] = True
+    return answers + new, torch.cat([logits, scores.where(backend.upload(offered), -torch.inf)], 1)
+
+
+def distribution(
+    output: Output, lexicon: Lexicon, top: int, choices: Choices, backend: Backend
+) -> Distribution:
     if output.search:
         return output.search(top, choices)
-    if (probabilities := torch.as_tensor(output.logits).float().softmax(1)).isnan().any():
+    answers, logits = _with_unseen(output, lexicon, choices, backend)
+    if (probabilities := logits.softmax(1)).isnan().any():
         raise VqaError("The model's logits are not finite when it answers. Check its `forward` in eval mode.")
     return answers, probabilities

@@ -16,9 +16,9 @@ from vqa.runtime.hub import sha256
 from vqa.runtime.user_code import blamed, parameters, run_file
 from vqa.trainer.config import Config
 from vqa.trainer.loader.batch import Sizes
-from vqa.trainer.settings import ModelSettings
+from vqa.trainer.settings import HYBRID_ONLY, ModelSettings
 
-BUILT_IN = ("hybrid", "saaa", "mcan")
+BUILT_IN = ("hybrid", "clip", "saaa", "mcan")
 AnyModel = str | Path | type[nn.Module]
 Models = AnyModel | Sequence[AnyModel] | None
 
@@ -65,7 +65,8 @@ def _settings(kind: type, name: str) -> ModelSettings:
     if not types or not isinstance(defaults, Mapping):
         raise VqaError(f"{name} needs `def __init__(self, sizes, ...)`, and any `defaults` must be a dict.")
     own = {key: type_ for key, type_ in list(types.items())[1:] if key != "config"}
-    return ModelSettings(name, own, values, defaults, "config" in types)
+    ignored = getattr(kind, "ignores", ()) if "config" in types else HYBRID_ONLY
+    return ModelSettings(name, own, values, defaults, ignored, "config" in types)
 
 
 class ModelSource:

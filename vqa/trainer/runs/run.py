@@ -24,16 +24,17 @@ from vqa.runtime.errors import VqaError, one_of, some
 from vqa.runtime.progress import warn
 from vqa.trainer.config import Config
 from vqa.trainer.fast.swap import swap_in
-from vqa.trainer.loader.batch import Vocabulary
+from vqa.trainer.loader.batch import Shared, Texts, Vocabulary
 from vqa.trainer.loader.lexicon import Lexicon
 from vqa.trainer.pretrained.sentences import Method, open_encoder
+from vqa.trainer.pretrained.text_tower import open_text_tower
 from vqa.trainer.runs.models import BUILT_IN, ModelName, Models, ModelSource
 
 Runs = AnyPath | Sequence[AnyPath]
 FORMAT_VERSION = 3
 DESCRIPTION, VOCABULARY, METRICS = "run.json", "vocabulary.json", "metrics.jsonl"
 BEST, LAST, RESUME = "best.safetensors", "last.safetensors", "resume.safetensors"
-TRAINED_ON = "trained_on.arrow"
+TRAINED_ON, SHARED = "trained_on.arrow", "shared.safetensors"
 STARTING = ".starting"  # there until the first checkpoint is whole: nothing is lost by starting again
 
 
@@ -101,6 +102,7 @@ class Run:
         self.path, self.description, self.vocabulary = path, description, vocabulary
         self.config, self.recipe = description.config, description.recipe
         self.given = source  # the user's word for which class this run's is
+        self.weights: AnyPath | None = None  # and for where its backbone's weights are
 
     @staticmethod
     def open(folder: AnyPath) -> Run:
@@ -123,6 +125,9 @@ class Run:
     def save(self, trained_on: pa.Table) -> None:
         self.description.store_from_run = os.path.relpath(self.description.store, self.path)
         write_table(self.path / TRAINED_ON, trained_on)
+        if shared := self.lexicon.shared:
+            means = {"picture": shared.picture, "cell": shared.cell, "question": shared.question}
+            save_tensors(self.path / SHARED, shared.answers._asdict() | means, {"state": shared.state})
         write_json(self.path / VOCABULARY, self.vocabulary._asdict())
         write_json(self.path / DESCRIPTION, msgspec.to_builtins(self.description))
 
@@ -190,8 +195,20 @@ class Run:
             one_of(model.name, BUILT_IN, f"The built-in model of {self.path}")
         return self.given or ModelSource(model.name)
 
+    @property
+    def shared(self) -> Shared:
+        tensors, note = load_tensors(self.path / SHARED)
+        try:
+            return Shared(Texts(*map(tensors.pop, Texts._fields)), **tensors, **note)
+        except (KeyError, TypeError) as error:
+            raise misfit(self.path / SHARED, str(error)) from error
+
     @cached_property
     def lexicon(self) -> Lexicon:
+        if self.config.text_tower:
+            return Lexicon(
+                self.vocabulary, self.metric, open_text_tower(self.recipe, self.weights), self.shared
+            )
         name = self.config.sentence_encoder
         encoder = open_encoder(name, self.description.sentence_encoder_method) if name else None
         if encoder and encoder.sha256 != self.description.sentence_encoder_sha256:
@@ -244,8 +261,11 @@ def _matching(run: str, own: ModelName, sources: list[ModelSource]) -> ModelSour
     return next(iter(edited), None)
 
 
-def open_runs(runs: Runs, models: Models = None) -> list[Run]:
+def open_runs(runs: Runs, models: Models = None, weights: AnyPath | None = None) -> list[Run]:
     paths: list[Any] = [runs] if is_path(runs) else list(runs)  # type: ignore[arg-type]
     if not paths:
         raise VqaError("Pass at least one run folder.")
-    return give_models([Run.open(path) for path in paths], models)
+    opened = give_models([Run.open(path) for path in paths], models)
+    for run in opened:
+        run.weights = weights
+    return opened

@@ -1,17 +1,15 @@
-"""Linear layers and dropout."""
+"""A faster matrix product for linear layers, in both stages."""
 
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from vqa.runtime.backends import Backend
 from vqa.runtime.blocks import Block, with_gradients
-
-MANY = 1 << 20  # from here on, it pays to seed NumPy's faster generator and draw 16 bits a value
 
 
 class _Linear(torch.autograd.Function):
@@ -43,15 +41,11 @@ def linear_forward(layer: nn.Linear, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)
 
 
-def dropout_forward(layer: nn.Dropout, input: Tensor) -> Tensor:
-    """The same distribution: on a CPU, uniform draws are five times faster than Bernoulli ones."""
-    if not (layer.training and 0 < layer.p < 1) or layer.inplace:
-        return nn.Dropout.forward(layer, input)
-    if (count := input.numel()) <= MANY:
-        return input * torch.rand(input.shape).ge_(layer.p).div_(1 - layer.p).to(input.dtype)
-    draws = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(count // 4 + 1).view(np.uint16)
-    kept = torch.from_numpy((draws[:count] >= round(layer.p * 2**16)).view(np.uint8)).view(input.shape)
-    return input * kept.to(input.dtype).div_(1 - layer.p)
+class Everywhere(TorchFunctionMode):
+    """For a library's network, which may call F.linear outside any nn.Linear."""
+
+    def __torch_function__(self, call: Callable[..., Any], _: Any, given: Any = (), named: Any = None) -> Any:
+        return (linear if call is F.linear and not named else call)(*given, **named or {})
 
 
 def _linear_trial(backend: Backend, fast: bool) -> list[Tensor]:
@@ -59,10 +53,4 @@ def _linear_trial(backend: Backend, fast: bool) -> list[Tensor]:
     return with_gradients(linear_forward(layer, x) if fast else layer(x), [x, *layer.parameters()])
 
 
-def _dropout_trial(backend: Backend, fast: bool) -> list[Tensor]:
-    drop = partial(dropout_forward if fast else nn.Dropout.forward, nn.Dropout(0.3))
-    dropped = [drop(torch.ones(size)) for size in (10_000, 10_000 + fast * MANY)]
-    return [torch.stack([x.max(), x.mean().round(decimals=1)]) for x in dropped]
-
-
-LINEAR, DROPOUT = Block("oneDNN linear", _linear_trial), Block("dropout", _dropout_trial)
+LINEAR = Block("oneDNN linear", _linear_trial)

@@ -17,18 +17,24 @@ _HUB_FILES = (
 )
 
 
-def locate(weights: str) -> Path | None:
-    """The file behind a path or a Hub name; None for random weights."""
-    if weights == RANDOM:
-        return None
-    if Path(weights).is_file():
-        return Path(weights).absolute()
-    if weights.endswith(_FILE_SUFFIXES) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", weights):
+def require_name(weights: str) -> None:
+    on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", weights) and not weights.endswith(_FILE_SUFFIXES)
+    if not (weights == RANDOM or Path(weights).is_file() or on_hub):
         raise VqaError(
             f"The weights {weights} were not found. Give --weights a file, "
             "a Hugging Face name such as timm/resnet152.tv_in1k, or `random`."
         )
-    return hub_file(weights, _HUB_FILES, "pass it as --weights FILE")
+
+
+def locate(weights: str, paired: bool = False) -> Path | None:
+    """The file behind a path or a Hub name; None for random weights. `paired` asks for one with both towers."""
+    require_name(weights)
+    if weights == RANDOM:
+        return None
+    if Path(weights).is_file():
+        return Path(weights).absolute()
+    files = [name for name in _HUB_FILES if name.startswith("open_clip") or not paired]
+    return hub_file(weights, files, "pass it as --weights FILE")
 
 
 def identity(file: Path | None) -> str:
@@ -37,7 +43,7 @@ def identity(file: Path | None) -> str:
 
 def locate_for(recipe: Recipe, weights: str | None = None) -> Path | None:
     """The recipe's weights, by their recorded name or at `weights`, checked against its hash."""
-    file = locate(weights or recipe.weights)
+    file = locate(weights or recipe.weights, bool(recipe.towers))
     if identity(file) != recipe.weights_sha256:
         raise VqaError(
             f"The weights {weights or recipe.weights} are not those that made the features. Give --weights "
