@@ -2,10 +2,13 @@
 
 import io
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+lazy import open_clip
+lazy from safetensors.torch import save_file
 
 from vqa.data import images, layout, writer
 from vqa.pipeline import recipes
@@ -31,10 +34,11 @@ def photos(folder: Path, count: int, size: tuple[int, int] = (640, 480)) -> Path
     return folder
 
 
-def questions(folder: Path, count: int, pictures: int) -> Path:
+def questions(folder: Path, count: int, pictures: int, spelt: list[str] | None = None) -> Path:
     """VQA 2.0 train files: 6.2 words a question, of which the first two are one of 65 openings, and ten
-    answers. Other words are drawn evenly, so that they share fewer prefixes than real ones do."""
-    rng = np.random.default_rng(0)
+    answers. Other words are drawn evenly, so that they share fewer prefixes than real ones do. `spelt`
+    has the words, for a tokeniser that would cut made-up ones into many pieces."""
+    rng, spelt = np.random.default_rng(0), spelt or [f"w{n}" for n in range(WORDS)]
     lengths = rng.normal(6.2, 2, count).round().clip(3, 26).astype(int)
     words, openings = rng.integers(WORDS, size=(count, 24)), rng.integers(OPENINGS, size=count)
     answers = rng.integers(ANSWERS, size=(count, 3))
@@ -54,7 +58,7 @@ def questions(folder: Path, count: int, pictures: int) -> Path:
             "question": " ".join(
                 [
                     f"a{openings[n] % 8} b{openings[n]}",
-                    *(f"w{w}" for w in words[n, : lengths[n] - 2].tolist()),
+                    *(spelt[w] for w in words[n, : lengths[n] - 2].tolist()),
                 ]
             )
             + "?"
@@ -78,6 +82,20 @@ def questions(folder: Path, count: int, pictures: int) -> Path:
         json.dumps([{"question_id": n, "answer": f"x{answers[n, 1]}"} for n in range(count)])
     )
     return folder
+
+
+def towers(folder: Path) -> tuple[Path, list[str]]:
+    """Random weights with ViT-B's text widths and hardly any depth, and words that are one piece each."""
+    config = {
+        "embed_dim": 512,
+        "vision_cfg": {"image_size": 32, "patch_size": 8, "layers": 1, "width": 64},
+        "text_cfg": {"width": 512, "layers": 0},
+    }
+    folder.mkdir(parents=True)
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    save_file(open_clip.CustomTextCLIP(**config).state_dict(), file := folder / "open_clip_model.safetensors")
+    pieces = open_clip.tokenizer.SimpleTokenizer().encoder
+    return file, [piece[:-4] for piece in pieces if re.fullmatch("[a-z]{3,}</w>", piece)][:WORDS]
 
 
 def store(path: Path, count: int) -> Path:

@@ -43,13 +43,17 @@ def once(name: str, *arguments) -> float:
 
 def peer(tiles: bool):
     processor = AutoProcessor.from_pretrained(PEER, do_image_splitting=tiles)
-    model = AutoModelForImageTextToText.from_pretrained(PEER, dtype=Cpu().training_half or torch.float32).eval()
+    model = AutoModelForImageTextToText.from_pretrained(
+        PEER, dtype=Cpu().training_half or torch.float32
+    ).eval()
 
     def ask(file: str, question: str) -> str:
         text = PROMPT.format(question.rstrip(" ?").capitalize())
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": text}]}]
         prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
-        given = processor(text=prompt, images=[Image.open(file).convert("RGB")], return_tensors="pt").to(model.dtype)
+        given = processor(text=prompt, images=[Image.open(file).convert("RGB")], return_tensors="pt").to(
+            model.dtype
+        )
         said = model.generate(**given, max_new_tokens=8, do_sample=False)[0, given["input_ids"].shape[1] :]
         return processor.decode(said, skip_special_tokens=True).strip().rstrip(".")
 
@@ -70,18 +74,26 @@ parser.add_argument("--questions")
 parser.add_argument("--count", type=int, default=300)
 args = parser.parse_args()
 args.out.mkdir(parents=True, exist_ok=True)
-os.environ.setdefault("HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")))
+os.environ.setdefault(
+    "HF_HOME", str(Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface"))
+)
 
 more = ["--questions", args.questions] if args.questions else []
-extraction = once("extract", "--images", args.images, *more, "--backbone=clip", "--out", args.out / "clip.zarr")
+extraction = once(
+    "extract", "--images", args.images, *more, "--backbone=clip", "--out", args.out / "clip.zarr"
+)
 training = once("train", "--features", args.out / "clip.zarr", "--out", args.out / "run")
 
 store = open_store(args.out / "clip.zarr")
 test = of_splits(store.questions(), "test")
 test = test.take(np.random.default_rng(0).permutation(len(test)))
-firsts = np.unique(test["image"].to_numpy(), return_index=True)[1]  # one question a picture, so that each is new
+firsts = np.unique(test["image"].to_numpy(), return_index=True)[
+    1
+]  # one question a picture, so that each is new
 test = test.take(np.sort(firsts)[: args.count])
-asked = list(zip((i.path for i in store.find(test["image"].to_pylist())), test["question"].to_pylist(), strict=True))
+asked = list(
+    zip((i.path for i in store.find(test["image"].to_pylist())), test["question"].to_pylist(), strict=True)
+)
 
 keep_freed_memory()
 torch.set_num_threads(1)  # so that no core is counted for waiting
@@ -93,7 +105,10 @@ results = {
 }
 (args.out / "answers.json").write_text(json.dumps([test["answers"].to_pylist(), *results.values()]))
 header(f"{len(test)} questions", "Accuracy", "CPU-seconds a question", "Ratio", "Beforehand")
-each, spent = results["`clip`, trained"][1], f"{extraction:.0f} to extract {len(store.names):,} pictures, {training:.0f} to train"
+each, spent = (
+    results["`clip`, trained"][1],
+    f"{extraction:.0f} to extract {len(store.names):,} pictures, {training:.0f} to train",
+)
 for name, (answers, seconds) in results.items():
     score = percent(Scorer(test).scores([[Answer(answer, 1)] for answer in answers])) if answers else ""
     row(name, score, f"{seconds:.2f}", f"{seconds / each:.1f}x", spent if name.startswith("`clip`") else "")

@@ -1,6 +1,7 @@
 """COCO's numbers of files, chunks and rows, with tiny pictures; and a real-sized store from a cold disk.
 
 python benchmarks/scale.py counts
+python benchmarks/scale.py text
 systemd-run --user --scope -p MemoryMax=2G python benchmarks/scale.py cold --gigabytes 8
 """
 
@@ -42,6 +43,30 @@ def counts(work: Path, divisor: int) -> dict[str, str]:
     }
 
 
+def text(work: Path, divisor: int) -> dict[str, str]:
+    """The clip preset on as many questions as VQA 2.0's train and val. Its model is narrowed, to save time."""
+    store, (weights, words) = work / "feats.zarr", generated.towers(work / "towers")
+    generated.questions(generated.photos(work / "photos", 2000, (32, 32)), 658_000 // divisor, 2000, words)
+    vqa("extract", "--images", work / "photos", "--out", store, "--weights", weights)
+    narrow = [f"--set={key}_width=32" for key in ("embedding", "attention", "fusion")]
+    train = ["train", "--features", store, "--epochs=1", *narrow]
+    options = {"watch": True, "env": os.environ | {"XDG_CACHE_HOME": str(work / "cache")}}
+    first = vqa(*train, "--out", work / "first", **options)
+
+    def first_step(name: str, *flags: str):
+        saved = (work / name / "last.safetensors").exists
+        return vqa(*train, *flags, "--out", work / name, "--set=checkpoint_seconds=0", until=saved, **options)
+
+    later, default = first_step("later"), first_step("default", "--config=default", "--set=gru_width=32")
+    encodings = sum(file.stat().st_size for file in (work / "cache").rglob("*.arrow"))
+    return {
+        "Encodings on disk": f"{encodings / 1e6:,.0f} MB",
+        "Peak memory of the first run: encoding, an epoch and validation": f"{max(first.memory) / 1e6:,.0f} MB",
+        "Of a later run, up to its first step": f"{max(later.memory) / 1e6:,.0f} MB",
+        "Of `default`, which has no encodings, up to its first step": f"{max(default.memory) / 1e6:,.0f} MB",
+    }
+
+
 def cold(work: Path, gigabytes: float) -> None:
     images = int(gigabytes * 1e9 / 417_792)
     store = generated.store(work / "feats.zarr", images)
@@ -65,14 +90,15 @@ def cold(work: Path, gigabytes: float) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("section", choices=["counts", "cold"])
+    parser.add_argument("section", choices=["counts", "text", "cold"])
     parser.add_argument("--gigabytes", type=float, default=8)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if args.section == "cold":
             cold(Path(folder), args.gigabytes)
         else:
-            tenth, whole = (counts(Path(folder, str(divisor)), divisor) for divisor in (10, 1))
+            section = counts if args.section == "counts" else text
+            tenth, whole = (section(Path(folder, str(divisor)), divisor) for divisor in (10, 1))
             header("", "A tenth", "Full size")
             for name in whole:
                 row(name, tenth[name], whole[name])

@@ -51,7 +51,12 @@ def run(store, data):
 def clip_store(data):
     """vqa1, vqa1-mc and vqa2, through tiny random towers."""
     with support.without_cluster():
-        vqa.extract(data / "coco", data / "clip.zarr", backbone="clip", weights=data / "towers/open_clip_model.safetensors")
+        vqa.extract(
+            data / "coco",
+            data / "clip.zarr",
+            backbone="clip",
+            weights=data / "towers/open_clip_model.safetensors",
+        )
     return data / "clip.zarr"
 
 

@@ -22,7 +22,13 @@ from vqa.trainer.pretrained import text_tower
 from vqa.trainer.runs.run import Run
 from vqa.trainer.settings import load_config
 
-TINY = {"embedding_width": 32, "attention_width": 8, "fusion_width": 32, "batch_size": 16, "image_dropout": 0.1}
+TINY = {
+    "embedding_width": 32,
+    "attention_width": 8,
+    "fusion_width": 32,
+    "batch_size": 16,
+    "image_dropout": 0.1,
+}
 EXACT = {key: value for key, value in NO_CHANCE.items() if key != "word_dropout"}
 COLOUR = "What color is the wall?"
 
@@ -38,7 +44,9 @@ def trained(clip_store, data):
 
 
 def test_it_learns_and_answers_a_picture_as_it_does_the_store(trained, photo):
-    assert vqa.evaluate(trained)["accuracy"] > 90 and vqa.evaluate(trained, dataset="vqa1-mc")["accuracy"] > 90
+    assert (
+        vqa.evaluate(trained)["accuracy"] > 90 and vqa.evaluate(trained, dataset="vqa1-mc")["accuracy"] > 90
+    )
     model = vqa.load_run(trained)
     assert [model.ask(photo, q)[0].answer for q, *_ in made.asked(0)] == ["red", "yes", "1"]
     (glimpse,) = model.attention(photo, COLOUR)
@@ -61,10 +69,14 @@ def test_it_learns_and_answers_a_picture_as_it_does_the_store(trained, photo):
 def test_the_store_picks_the_preset_unless_the_user_does(clip_store, options, model, capsys):
     Path("bare.toml").write_text("dropout = 0.1")
     Path("paper.toml").write_text('preset = "paper"\ngru_width = 8')
-    Path("whole.toml").write_text("\n".join(f"{k} = {json.dumps(v)}" for k, v in vqa.config("clip").items() if v is not None))
+    Path("whole.toml").write_text(
+        "\n".join(f"{k} = {json.dumps(v)}" for k, v in vqa.config("clip").items() if v is not None)
+    )
     assert train(clip_store, "run", 1, **options)["model"] == model
     told = capsys.readouterr().err
-    assert ("uses the clip preset" in told) == (options in ({}, {"config": "bare.toml"})) and "Warning" not in told
+    assert ("uses the clip preset" in told) == (
+        options in ({}, {"config": "bare.toml"})
+    ) and "Warning" not in told
 
 
 def test_what_cannot_work_says_what_to_do(store, clip_store, capsys):
@@ -109,7 +121,9 @@ def test_a_run_names_its_weights_and_takes_only_those(data, photo):
 def test_an_unseen_choice_is_scored_by_its_text_whatever_else_is_asked(trained, photo):
     model, choices = vqa.load_run(trained), ["crimson", "a long and winding road", "green"]
     alone = dict(model.ask(photo, COLOUR, choices))
-    assert len(set(alone.values())) == 3 and min(alone.values()) > 0 and sum(alone.values()) == pytest.approx(1)
+    assert (
+        len(set(alone.values())) == 3 and min(alone.values()) > 0 and sum(alone.values()) == pytest.approx(1)
+    )
     together = model.ask_many(photo, [COLOUR] * 3, [choices[::-1], None, ["mauve", "red"]])
     assert dict(together[0]) == pytest.approx(alone, rel=0.05)
     assert dict(together[1]) == pytest.approx(dict(model.ask(photo, COLOUR)), abs=1e-3)
@@ -118,7 +132,10 @@ def test_an_unseen_choice_is_scored_by_its_text_whatever_else_is_asked(trained, 
 
 @pytest.mark.parametrize("typed", ["mauve|red", "mauve, red", '["mauve", "red"]', ["mauve", "red"]])
 def test_choices_may_be_typed_as_one_list(trained, photo, typed):
-    assert [a["answer"] for a in vqa.predict(trained, photo, COLOUR, choices=typed)["answers"]] == ["red", "mauve"]
+    assert [a["answer"] for a in vqa.predict(trained, photo, COLOUR, choices=typed)["answers"]] == [
+        "red",
+        "mauve",
+    ]
 
 
 def test_words_that_training_never_saw_still_count(trained, photo):
@@ -165,10 +182,15 @@ def test_neither_padding_nor_fast_blocks_change_the_loss_or_gradients(clip_store
 
 
 def test_a_batch_has_the_stores_vectors_and_each_questions_states(clip_store, store):
-    opened, loader = vqa.open_store(clip_store), vqa.Loader(clip_store, "vqa2", "val", set={"text_tower": True})
+    opened, loader = (
+        vqa.open_store(clip_store),
+        vqa.Loader(clip_store, "vqa2", "val", set={"text_tower": True}),
+    )
     batch, table = next(iter(loader)), opened.questions("vqa2").to_pydict()
     image = dict(zip(table["question_id"], table["image"], strict=True))
-    np.testing.assert_array_equal(batch.vectors[batch.image_of], opened.read_pooled([image[n] for n in batch.question_ids]))
+    np.testing.assert_array_equal(
+        batch.vectors[batch.image_of], opened.read_pooled([image[n] for n in batch.question_ids])
+    )
     assert batch.aligned.shape[1:] == (9, 24) and batch.states.shape[2] == loader.sizes.shared.state == 16
     assert batch.state_mask.sum(1).tolist() == [len(question.split()) + 3 for question in batch.questions]
     assert loader.sizes.shared.answers.counts.sum().item() == pytest.approx(144)
@@ -187,7 +209,9 @@ def test_the_pointer_can_look_beside_what_the_question_names():
 
 def test_it_is_served_reported_and_joined_with_other_runs(trained, run, photo):
     client = create_app(vqa.load_run(trained)).test_client()
-    reply = client.post("/ask", data={"image": (io.BytesIO(photo.read_bytes()), "a.jpg"), "question": COLOUR}).json
+    reply = client.post(
+        "/ask", data={"image": (io.BytesIO(photo.read_bytes()), "a.jpg"), "question": COLOUR}
+    ).json
     assert reply["answers"][0]["answer"] == "red" and len(reply["attention"]) == 1
     assert [row["settings"]["model"] for row in vqa.report([trained, run])["runs"]] == ["clip", "hybrid"]
     assert vqa.evaluate([trained, run])["accuracy"] > 90

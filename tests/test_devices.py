@@ -78,7 +78,9 @@ def test_a_gpu_extracts_reads_and_learns_with_clip_as_the_cpu_does(gpu, data, cl
     assert losses("s", "gpu", None, settings, device=gpu) == pytest.approx(
         losses("s", "cpu", None, settings, device="cpu"), rel=5e-3
     )
-    first, second = (vqa.load_run("gpu", device=d).ask(photo, "Which?", ["red", "mauve"]) for d in (gpu, "cpu"))
+    first, second = (
+        vqa.load_run("gpu", device=d).ask(photo, "Which?", ["red", "mauve"]) for d in (gpu, "cpu")
+    )
     assert dict(first) == pytest.approx(dict(second), abs=0.05) and "is off" not in capsys.readouterr().err
 
 

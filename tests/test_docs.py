@@ -29,10 +29,12 @@ def test_the_walkthroughs_run(tmp_path):
     for line in blocks("walkthroughs.md", "bash").splitlines():
         line, _, redirect = line.partition(" > ")
         _, name, *arguments = shlex.split(line)
-        printed = command(name, *arguments, *SHRUNK.get(name, [])).stdout
+        shrunk = ["--weights=towers/open_clip_model.safetensors"] if "clip" in arguments else SHRUNK.get(name, [])
+        printed = command(name, *arguments, *shrunk).stdout
         if redirect:
             Path(redirect).write_text(printed)
     assert all(Path(file).exists() for file in ("look.png", "report.html", "ablation/ablation.csv"))
+    assert '"clip"' in Path("runs/mine/run.json").read_text()
     assert '"mutan"' in Path("runs/mutan/run.json").read_text()
 
 

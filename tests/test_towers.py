@@ -34,7 +34,7 @@ SIGLIP = {
         "timm_model_name": "vit_base_patch16_siglip_224",
         "timm_pool": "map",
         "timm_proj": "none",
-        "timm_model_kwargs": {"depth": 1, "embed_dim": 32, "num_heads": 2},
+        "timm_model_kwargs": {"img_size": 48, "depth": 1, "embed_dim": 32, "num_heads": 2},
     },
     "text_cfg": {
         "context_length": 12,
@@ -48,7 +48,9 @@ SIGLIP = {
         "pool_type": "last",
     },
 }
-RESNET = made.TOWERS | {"vision_cfg": {"image_size": 64, "layers": [1, 1, 1, 1], "width": 8, "patch_size": None}}
+RESNET = made.TOWERS | {
+    "vision_cfg": {"image_size": 64, "layers": [1, 1, 1, 1], "width": 8, "patch_size": None}
+}
 HALVES = {"mean": [0.5] * 3, "std": [0.5] * 3}
 
 
@@ -57,7 +59,11 @@ def extract(file, out="s", **flags):
         for number in range(3):
             made.scene(f"in/{number}.png", number, 80)
     with without_cluster():
-        vqa.extract("in", out, **{"backbone": "clip", "weights": file, "dtype": "float32", "precision": "fp32"} | flags)
+        vqa.extract(
+            "in",
+            out,
+            **{"backbone": "clip", "weights": file, "dtype": "float32", "precision": "fp32"} | flags,
+        )
     return open_store(out)
 
 
@@ -68,7 +74,9 @@ def pixels(size):
 
 def siglip():
     file, model = made.towers("w", SIGLIP, HALVES)
-    words = Tokenizer(models.WordLevel({w: n for n, w in enumerate(["<pad>", "<unk>", "red", "wall"])}, "<unk>"))
+    words = Tokenizer(
+        models.WordLevel({w: n for n, w in enumerate(["<pad>", "<unk>", "red", "wall"])}, "<unk>")
+    )
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", unk_token="<unk>").save_pretrained("w")
     return file, model
@@ -117,9 +125,14 @@ def test_plain_zarr_reads_the_vector_that_open_clip_gives(config):
     file, model = made.towers("w", config, HALVES)
     store, group = extract(file), zarr.open_group("s", mode="r")
     rows, given = [image.row for image in store.images], pixels(config["vision_cfg"]["image_size"])
-    assert torch.cosine_similarity(torch.from_numpy(group["pooled"][rows]), model.encode_image(given)).min() > 0.9995
+    assert (
+        torch.cosine_similarity(torch.from_numpy(group["pooled"][rows]), model.encode_image(given)).min()
+        > 0.9995
+    )
     np.testing.assert_array_equal(store.read_pooled(store.names), group["pooled"][rows])
-    grids = model.visual.forward_intermediates(given, indices=1, normalize_intermediates=True)["image_intermediates"]
+    grids = model.visual.forward_intermediates(given, indices=1, normalize_intermediates=True)[
+        "image_intermediates"
+    ]
     found = torch.from_numpy(store.read(store.names)).permute(0, 3, 1, 2)
     assert torch.cosine_similarity(found.flatten(1), grids[0].flatten(1)).min() > 0.9995
     assert store.info(verify=True)["complete"]
@@ -130,7 +143,9 @@ def test_an_aligned_cell_is_the_last_attentions_value_in_the_shared_space():
     file, model = made.towers("w", pixels=HALVES)
     extract(file)
     tower, last = model.visual, model.visual.transformer.resblocks[-1]
-    x = last.ln_1(tower.forward_intermediates(pixels(48), indices=[0], output_fmt="NLC")["image_intermediates"][0])
+    x = last.ln_1(
+        tower.forward_intermediates(pixels(48), indices=[0], output_fmt="NLC")["image_intermediates"][0]
+    )
     values = last.attn.out_proj(x @ last.attn.in_proj_weight[64:].T + last.attn.in_proj_bias[64:])
     cells = F.normalize(tower.ln_post(values) @ tower.proj, dim=2).view(3, 3, 2, 3, 2, 24).mean((2, 4))
     rows = [image.row for image in open_store("s").images]
@@ -158,11 +173,14 @@ def test_a_rerun_keeps_the_recipe_and_refuses_another():
 
 
 @pytest.mark.parametrize(
-    ("lost", "message"), [("visual.proj", "visual tower lacks proj"), ("ln_final.bias", "text tower lacks ln_final")]
+    ("lost", "message"),
+    [("visual.proj", "visual tower lacks proj"), ("ln_final.bias", "text tower lacks ln_final")],
 )
 def test_a_file_must_hold_every_weight_of_both_towers(lost, message):
     file, _ = made.towers("w")
-    save_file({key: value.clone() for key, value in load_file(file).items() if key != lost}, "w/other.safetensors")
+    save_file(
+        {key: value.clone() for key, value in load_file(file).items() if key != lost}, "w/other.safetensors"
+    )
     with pytest.raises(VqaError, match=message):
         extract("w/other.safetensors")
     assert not Path("s").exists()
@@ -170,8 +188,12 @@ def test_a_file_must_hold_every_weight_of_both_towers(lost, message):
 
 def test_a_training_checkpoint_loads_as_its_file_does():
     file, model = made.towers("w")
-    torch.save({"epoch": 3, "state_dict": {f"module.{k}": v for k, v in model.state_dict().items()}}, "w/e.pt")
-    np.testing.assert_array_equal(extract(file).read_pooled("0.png"), extract("w/e.pt", "t").read_pooled("0.png"))
+    torch.save(
+        {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in model.state_dict().items()}}, "w/e.pt"
+    )
+    np.testing.assert_array_equal(
+        extract(file).read_pooled("0.png"), extract("w/e.pt", "t").read_pooled("0.png")
+    )
 
 
 def test_a_failed_download_says_what_to_fetch(monkeypatch):
@@ -188,11 +210,15 @@ def test_text_is_read_as_open_clip_reads_it_whatever_it_is_batched_with():
     found, ids = tower.questions(texts, Cpu(), True), open_clip.tokenize(texts, 24)
     np.testing.assert_allclose(found.vectors(), model.encode_text(ids, normalize=True), atol=1e-5)
     assert found.lengths.tolist()[:3] == [6, 24, 2]
-    states = model.forward_intermediates(text=ids, text_indices=1, normalize_intermediates=True)["text_intermediates"]
+    states = model.forward_intermediates(text=ids, text_indices=1, normalize_intermediates=True)[
+        "text_intermediates"
+    ]
     padded = found.states(np.arange(4), 30)
     np.testing.assert_allclose(padded[0, :6], states[0][0, :6], atol=3e-3)
     assert padded.shape == (4, 30, 16) and not padded[0, 6:].any()
-    prompted = model.encode_text(open_clip.tokenize([p.format("night stand") for p in PROMPTS], 24), normalize=True)
+    prompted = model.encode_text(
+        open_clip.tokenize([p.format("night stand") for p in PROMPTS], 24), normalize=True
+    )
     np.testing.assert_allclose(
         tower.answers(["night_stand"], Cpu(), False).vectors(), F.normalize(prompted.mean(0, True)), atol=1e-5
     )
@@ -203,7 +229,9 @@ def test_siglip_reads_its_whole_padded_context_with_its_own_tokeniser(monkeypatc
     file, model = siglip()
     recipe = extract(file).recipe
     found = TextTower(recipe, None).questions(["Red wall?"], Cpu(), False)
-    np.testing.assert_allclose(found.vectors(), model.encode_text(torch.tensor([[2, 3] + [0] * 10]), True), atol=1e-5)
+    np.testing.assert_allclose(
+        found.vectors(), model.encode_text(torch.tensor([[2, 3] + [0] * 10]), True), atol=1e-5
+    )
     assert found.lengths.tolist() == [2]
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(VqaError, match=r"pip install '\.\[text\]'"):
@@ -213,7 +241,9 @@ def test_siglip_reads_its_whole_padded_context_with_its_own_tokeniser(monkeypatc
 def spelt(texts):
     """An encoding that shows its text."""
     spelt.seen += texts
-    return np.array([[len(t), int(t)] for t in texts], np.float32), [np.full((len(t), 3), int(t), np.float16) for t in texts]
+    return np.array([[len(t), int(t)] for t in texts], np.float32), [
+        np.full((len(t), 3), int(t), np.float16) for t in texts
+    ]
 
 
 def test_each_text_is_encoded_once_and_comes_back_in_its_place(monkeypatch):

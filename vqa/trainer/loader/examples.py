@@ -84,7 +84,7 @@ class Examples:
     def shape_for(self, batches: Sequence[np.ndarray]) -> Shape:
         """A Shape that holds nearly all batches like these: one very long question must not slow them all."""
         needs = [(len(self.grids.distinct(rows)[0]), *self._longest(rows)) for rows in batches]
-        images, words, pieces = np.quantile(needs, 0.98, axis=0, method="higher").tolist()
+        images, words, pieces = map(int, np.quantile(needs, 0.98, axis=0, method="higher"))
         questions, references = max(map(len, batches)), int(self.encoded.references[0].lengths.max(initial=1))
         return Shape(questions, min(questions, math.ceil(1.05 * images)), words, references, pieces)
 

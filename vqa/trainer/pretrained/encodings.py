@@ -118,7 +118,7 @@ class Cache:
     def _lacking(self, keys: np.ndarray, texts: Sequence[str]) -> dict[int, str]:
         """The shortest first: like lengths together need little padding."""
         known = np.append(self._keys, np.uint64(0))[np.searchsorted(self._keys, keys)] == keys
-        new = {int(keys[row]): texts[row] for row in np.flatnonzero(~known)}
+        new = {int(keys[row]): texts[row] for row in np.flatnonzero(~known).tolist()}
         return {key: new[key] for key in sorted(new, key=lambda key: len(new[key]))}
 
     def _add(self, keys: np.ndarray, texts: Sequence[str], encode: Encode) -> None:

@@ -199,7 +199,8 @@ class Run:
     def shared(self) -> Shared:
         tensors, note = load_tensors(self.path / SHARED)
         try:
-            return Shared(Texts(*map(tensors.pop, Texts._fields)), **tensors, **note)
+            answers = Texts(*(tensors[name] for name in Texts._fields))
+            return Shared(answers, tensors["picture"], tensors["cell"], tensors["question"], note["state"])
         except (KeyError, TypeError) as error:
             raise misfit(self.path / SHARED, str(error)) from error
 
