@@ -89,7 +89,7 @@ def towers(folder: Path) -> tuple[Path, list[str]]:
     config = {
         "embed_dim": 512,
         "vision_cfg": {"image_size": 32, "patch_size": 8, "layers": 1, "width": 64},
-        "text_cfg": {"width": 512, "layers": 0},
+        "text_cfg": {"width": 512, "layers": 1, "mlp_ratio": 0.125},
     }
     folder.mkdir(parents=True)
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))

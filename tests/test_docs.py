@@ -29,7 +29,9 @@ def test_the_walkthroughs_run(tmp_path):
     for line in blocks("walkthroughs.md", "bash").splitlines():
         line, _, redirect = line.partition(" > ")
         _, name, *arguments = shlex.split(line)
-        shrunk = ["--weights=towers/open_clip_model.safetensors"] if "clip" in arguments else SHRUNK.get(name, [])
+        shrunk = (
+            ["--weights=towers/open_clip_model.safetensors"] if "clip" in arguments else SHRUNK.get(name, [])
+        )
         printed = command(name, *arguments, *shrunk).stdout
         if redirect:
             Path(redirect).write_text(printed)

@@ -73,9 +73,10 @@ class Config(Division, frozen=True, kw_only=True, forbid_unknown_fields=True):
         """Fill in what was left to depend on the amount of training data."""
         batch_size = self.batch_size or min(512, max(32, 2 ** round(math.log2(2 * math.sqrt(questions)))))
         steps = math.ceil(questions / batch_size)
+        least_epochs, least_steps = (8, 200) if self.text_tower else (12, 400)  # it has less to learn
         scaled = {
             "batch_size": batch_size,
-            "epochs": max(12, min(100, round(400 / steps))),
+            "epochs": max(least_epochs, min(100, round(least_steps / steps))),
             "weight_decay": round(min(3.0, 100 / steps), 4),  # so that weights fade over a few epochs
             "image_dropout": 0.7 if questions < 50_000 else 0.5,  # 0.5 is MLB's, on full VQA
         }

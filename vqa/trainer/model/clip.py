@@ -5,7 +5,6 @@ with the attended cells and with the question. To that, one adds the paper's fus
 the question makes likely: it has too little freedom to learn the training pictures by heart.
 """
 
-from functools import partial
 from typing import Literal
 
 import torch
@@ -19,13 +18,9 @@ from vqa.trainer.model.fusion import QuestionOnly, fusion
 from vqa.trainer.model.mixing import Mixing
 from vqa.trainer.model.question import SelfAttention
 
-Ingredient = Literal["pooled", "aligned", "relations", "mentions", "frequency", "second", "meaning", "own"]
-import json
-import os
-
-K = dict(
-    own=1.0, ms=0.6, pic=8.0, loc=6.0, rel=2.0, ev=1.0, cd=0.5, li=1.0, hid=1, white=0.0, pos=0.0
-) | json.loads(os.environ.get("K", "{}"))
+Ingredient = Literal["pooled", "aligned", "relations", "meaning", "own", "mentions", "frequency", "second"]
+# Fixed factors on the terms of an answer's logit. Those of the picture and the cells make it zero-shot at the start.
+PICTURE, CELLS, QUESTION, EVIDENCE, LEARNT, FREQUENCY = 8, 6, 10, 30, 0.6, 0.5
 
 
 def zeros(inputs: int, outputs: int) -> nn.Linear:
@@ -36,7 +31,7 @@ def zeros(inputs: int, outputs: int) -> nn.Linear:
 
 
 def standard(x: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], eps=1e-8)
+    return F.layer_norm(x.float(), x.shape[-1:], eps=1e-8)
 
 
 def centred(vectors: Tensor, mean: Tensor) -> Tensor:
@@ -67,7 +62,7 @@ class Pointer(nn.Module):
         named = (2 * match[:, 0]).softmax(1).unflatten(1, (len(self.shifts), -1))
         around = torch.einsum("qyx,yva->qvax", named, self.shifts)
         around = torch.einsum("qvax,xub->qvuab", around, self.shifts).flatten(3).flatten(1, 2)
-        return scores + K["rel"] * self.offsets(question).unflatten(1, (-1, self.SPAN**2)) @ around.mT
+        return scores + 2 * self.offsets(question).unflatten(1, (-1, self.SPAN**2)) @ around.mT
 
 
 class Clip(nn.Module):
@@ -85,19 +80,17 @@ class Clip(nn.Module):
         super().__init__()
         if (shared := sizes.shared) is None:
             raise ValueError("it needs text_tower=true. For the paper's model, pass --config default")
-        given = {"picture": shared.picture, "cell": shared.cell, "question": shared.question}
-        for name, tensor in (given | shared.answers._asdict()).items():
+        means = {"picture": shared.picture, "cell": shared.cell, "question": shared.question}
+        for name, tensor in (means | shared.answers._asdict()).items():
             self.register_buffer(name, tensor, persistent=False)
         self.without, self.known = without, sizes.words
         asked, width, space = config.embedding_width, config.fusion_width, sizes.sentence
         self.read = nn.Linear(shared.state, asked)
         self.self_attention = SelfAttention(asked) if config.self_attention else None
-        self.question_dropout, self.image_dropout = (
-            nn.Dropout(config.question_dropout),
-            nn.Dropout(config.image_dropout or 0),
-        )
+        self.question_dropout = nn.Dropout(config.question_dropout)
+        self.image_dropout = nn.Dropout(config.image_dropout or 0)
         self.mixing = None if config.question_only else Mixing(sizes, asked, config)
-        self.pointer = Pointer(asked, (sizes.grid + 1) // 2, config.glimpses, "relations" not in without)
+        self.pointer = Pointer(asked, (sizes.grid + 1) // 2, config.glimpses, self.has("relations"))
         self.fusion = (
             fusion(self.mixing.width + space, asked, config) if self.mixing else QuestionOnly(asked, width)
         )
@@ -107,55 +100,54 @@ class Clip(nn.Module):
         self.own = zeros(width, sizes.answers)
         self.bias = nn.Parameter(torch.zeros(sizes.answers))
 
-    def forward(self, batch: Batch) -> Output:
-        words, mask = self.read(standard(batch.states)).tanh(), batch.state_mask
+    def has(self, ingredient: Ingredient) -> bool:
+        return ingredient not in self.without
+
+    def ask(self, states: Tensor, mask: Tensor) -> Tensor:
+        """The frozen word states, in place of the paper's GRU."""
+        words = self.read(standard(states)).tanh()
         pooled = words.masked_fill(~mask[..., None], -1).max(1).values
         if self.self_attention:
             pooled = pooled + self.self_attention(words.where(mask[..., None], words[:, :1]), mask, "max")
-        question = self.question_dropout(standard(pooled.float()))
+        return self.question_dropout(standard(pooled))
+
+    def forward(self, batch: Batch) -> Output:
+        assert batch.states is not None and batch.sentences is not None
+        assert batch.vectors is not None and batch.aligned is not None
+        question = self.ask(batch.states, batch.state_mask)
         meaning = F.normalize(batch.sentences - self.question)
-        whole = batch.per_question(centred(F.normalize(batch.vectors), self.picture)) * (
-            "pooled" not in self.without
-        )
+        whole = batch.per_question(centred(F.normalize(batch.vectors), self.picture)) * self.has("pooled")
         near, seen, attention = torch.zeros_like(whole), None, None
         if self.mixing:
-            aligned = batch.aligned * ("aligned" not in self.without)
-            match = standard(batch.weighted_sum(meaning[:, None], aligned.mT).float())
+            match = standard(batch.weighted_sum(meaning[:, None], batch.aligned.mT)) * self.has("aligned")
             seen, attention = self.mixing(batch, question, self.pointer(match, question))
-            if attention is not None and "aligned" not in self.without:
-                near = centred(batch.weighted_sum(attention, aligned).mean(1), self.cell)
-            seen = self.image_dropout(
-                torch.cat([standard(seen.float()), standard(whole + K["li"] * 0 * near)], 1)
-            )
+            if attention is not None and self.has("aligned"):
+                near = centred(batch.weighted_sum(attention, batch.aligned).mean(1), self.cell)
+            seen = self.image_dropout(torch.cat([standard(seen), standard(whole)], 1))
             attention = self.mixing.shown(attention)
         hidden = self.hidden(self.fusion(seen, question))
-        gates = 0.3 * self.gates(question).float()[..., None]
-        wanted = (
-            K["pic"] * (1 + gates[:, 0]) * whole
-            + K["loc"] * (1 + gates[:, 1]) * near
-            + 10 * gates[:, 2] * meaning
-        )
-        wanted = wanted + K["ev"] * 30 * self.evidence(
-            torch.stack([(x * meaning).sum(1) for x in (whole, near)], 1)
-        )
-        wanted = wanted[:, None] + K["ms"] * torch.stack([self.fused(hidden), self.likely(question)], 1)
-        has = wanted.new_zeros(len(batch), self.known).scatter_(
-            1, batch.tokens, (batch.tokens > 1).type_as(wanted)
-        )
-        score = partial(self.score, wanted, has * (5 * gates[:, 3] - 1))
-        logits = score(Texts(self.vectors, self.words, self.counts)) + self.bias
-        logits = logits + K["own"] * F.pad(self.own(hidden)[:, None], (0, 0, 0, 1))
-        logits = logits[:, :1] if "second" in self.without else logits
-        loss = -(logits.log_softmax(2) * batch.targets[:, None]).sum(2).mean()
-        return Output(
-            logits.mean(1), attention, loss, score=lambda texts: score(texts)[:, : logits.shape[1]].mean(1)
-        )
 
-    def score(self, wanted: Tensor, mentions: Tensor, texts: Texts) -> Tensor:
-        """questions x experts x answers."""
-        logits = (wanted @ F.normalize(texts.vectors - self.vectors.mean(0)).T).float() * (
-            "meaning" not in self.without
-        )
-        if "mentions" not in self.without:
-            logits = logits + F.embedding_bag(texts.words, mentions.T, padding_idx=0).T[:, None]
-        return logits + ("frequency" not in self.without) * K["cd"] * texts.counts.clamp(min=1).log()
+        # What the answer's text should be like: questions x experts x shared.
+        gates = 0.3 * self.gates(question).float()[..., None]
+        fits = torch.stack([(x * meaning).sum(1) for x in (whole, near)], 1)  # what a yes or a no rests on
+        wanted = PICTURE * (1 + gates[:, 0]) * whole + CELLS * (1 + gates[:, 1]) * near
+        wanted = wanted + QUESTION * gates[:, 2] * meaning + EVIDENCE * self.evidence(fits)
+        wanted = wanted[:, None] + LEARNT * torch.stack([self.fused(hidden), self.likely(question)], 1)
+        # A question's own words are seldom its answer, unless it offers them: "left or right?"
+        mentioned = wanted.new_zeros(len(batch), self.known)
+        mentioned.scatter_(1, batch.tokens, (batch.tokens > 1).type_as(wanted))
+        mentioned = mentioned * (5 * gates[:, 3] - 1) * self.has("mentions")
+
+        def score(texts: Texts) -> Tensor:
+            """questions x experts x answers."""
+            logits = (wanted @ F.normalize(texts.vectors - self.vectors.mean(0)).T).float() * self.has(
+                "meaning"
+            )
+            logits = logits + F.embedding_bag(texts.words, mentioned.T, padding_idx=0).T[:, None]
+            logits = logits + FREQUENCY * texts.counts.clamp(min=1).log() * self.has("frequency")
+            return logits[:, : 1 + self.has("second")]
+
+        logits = score(Texts(self.vectors, self.words, self.counts)) + self.bias
+        logits[:, 0] += self.own(hidden) * self.has("own")
+        loss = -(logits.log_softmax(2) * batch.targets[:, None]).sum(2).mean()
+        return Output(logits.mean(1), attention, loss, score=lambda texts: score(texts).mean(1))
