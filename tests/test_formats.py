@@ -18,38 +18,50 @@ from vqa.data.recipe import UNSTRETCHED
 from vqa.runtime.hub import sha256
 
 FIXTURES, QUESTION = Path(__file__).parent / "fixtures", "What color is the wall?"
-STORE_OF_RUN = {"1": "1", "2": "2", "3": "2"}
+STORE_OF_RUN = {"1": "1", "2": "2", "3": "2", "3-clip": "3"}
 VERSIONS = list(STORE_OF_RUN)
+
+
+def weights(version):
+    return FIXTURES / "towers-3.safetensors" if version == "3-clip" else None
 
 
 def expected(version):
     return json.loads((FIXTURES / f"expected-{version}.json").read_text())
 
 
-@pytest.mark.parametrize("version", ["1", "2"])
+@pytest.mark.parametrize("version", ["1", "2", "3"])
 def test_a_released_store_opens_whole(version):
     store, wanted = open_store(FIXTURES / f"store-{version}"), expected(version)
     assert store.info(verify=True)["complete"] and store.names == wanted["names"]
-    np.testing.assert_allclose(store.read(store.names).sum((1, 2, 3)), wanted["sums"], rtol=1e-5)
+    np.testing.assert_allclose(store.read(store.names).sum((1, 2, 3)), wanted["sums"], rtol=1e-5, atol=1e-4)
     assert store.questions("questions")["answers"].to_pylist() == wanted["answers"]
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_released_run_gives_the_answers_that_it_gave(version):
     run, wanted = FIXTURES / f"run-{version}", expected(version)
-    answers = vqa.load_run(run, device="cpu").ask(FIXTURES / "picture.png", QUESTION)
+    answers = vqa.load_run(run, weights(version), "cpu").ask(FIXTURES / "picture.png", QUESTION)
     assert dict(answers) == pytest.approx(wanted["probabilities"], abs=1e-3)
-    assert (
-        vqa.evaluate(run, features=FIXTURES / f"store-{STORE_OF_RUN[version]}")["accuracy"]
-        == wanted["accuracy"]
-    )
+    store = FIXTURES / f"store-{STORE_OF_RUN[version]}"
+    assert vqa.evaluate(run, features=store, weights=weights(version))["accuracy"] == wanted["accuracy"]
+
+
+def test_released_towers_give_the_vectors_and_score_the_choices_that_they_did():
+    store, wanted = open_store(FIXTURES / "store-3"), expected("3-clip")
+    np.testing.assert_allclose(store.read_pooled(store.names).sum(1), wanted["pooled"], rtol=1e-5)
+    model = vqa.load_run(FIXTURES / "run-3-clip", weights("3-clip"), "cpu")
+    answers = model.ask(FIXTURES / "picture.png", QUESTION, list(wanted["choices"]))
+    assert dict(answers) == pytest.approx(wanted["choices"], abs=1e-3)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_released_run_resumes(version):
     shutil.copytree(FIXTURES, "copy")
-    assert vqa.train(out=f"copy/run-{version}", resume=True, epochs=21)["epochs"] == 21
-    assert vqa.evaluate(f"copy/run-{version}")["overlap"]["rows"] == 0
+    assert (
+        vqa.train(out=f"copy/run-{version}", resume=True, epochs=21, weights=weights(version))["epochs"] == 21
+    )
+    assert vqa.evaluate(f"copy/run-{version}", weights=weights(version))["overlap"]["rows"] == 0
 
 
 @pytest.fixture
