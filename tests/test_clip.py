@@ -106,7 +106,7 @@ def test_a_run_names_its_weights_and_takes_only_those(data, photo):
     with without_cluster():
         vqa.extract(data / "photos", "s", backbone="clip", weights=file)
     file.rename("moved.safetensors")
-    with pytest.raises(VqaError, match=r"open_clip_model\.safetensors were not found"):
+    with pytest.raises(VqaError, match=r"no file of weights at .*open_clip_model\.safetensors.*SHA-256"):
         vqa.train("s", set=TINY, epochs=1, out="run")
     vqa.train("s", set=TINY, epochs=1, out="run", weights="moved.safetensors")
     assert vqa.evaluate("run", weights="moved.safetensors")["questions"] == 9
@@ -128,6 +128,26 @@ def test_an_unseen_choice_is_scored_by_its_text_whatever_else_is_asked(trained, 
     assert dict(together[0]) == pytest.approx(alone, rel=0.05)
     assert dict(together[1]) == pytest.approx(dict(model.ask(photo, COLOUR)), abs=1e-3)
     assert together[2][0].answer == "red"
+
+
+def test_an_unseen_choice_counts_as_a_usual_right_answer(clip_store):
+    model = clip.Clip(
+        vqa.Loader(clip_store, "vqa2", set={"text_tower": True}).sizes, load_config("clip", TINY)
+    )
+    model.counts = torch.tensor([16.0, 4, 4, 4, 4])
+    assert model.frequency(torch.tensor([16.0, 0.5, 0])).exp().tolist() == pytest.approx([16, 1, 8])
+
+
+def test_text_that_is_cut_or_is_no_text_says_so(trained, photo, capsys):
+    text_tower._opened.cache_clear()
+    model = vqa.load_run(trained)
+    model.ask(photo, COLOUR)
+    assert "cuts" not in capsys.readouterr().err
+    model.ask(photo, "very " * 30 + COLOUR)
+    assert "reads 24 pieces" in capsys.readouterr().err
+    for question, choices in [("caf\udce9?", None), (COLOUR, ["\ud800", "b"])]:
+        with pytest.raises(VqaError, match="not valid UTF-8"):
+            model.ask(photo, question, choices)
 
 
 @pytest.mark.parametrize("typed", ["mauve|red", "mauve, red", '["mauve", "red"]', ["mauve", "red"]])

@@ -108,6 +108,7 @@ def test_a_name_brings_its_activation_size_and_pixels(backbone, weights, archite
     ("backbone", "weights", "message"),
     [
         ("ViT-B-32", None, r"several ways.*ViT-B-32\.openai"),
+        ("ViT-B/32", None, r"several ways.*ViT-B-32\.openai"),
         ("clp", None, "Did you mean clip"),
         ("ViT-B-16.openai", B32, "not those of --backbone"),
         ("clip", "nobody/nothing", r"fetch .*open_clip_config\.json"),
@@ -136,6 +137,7 @@ def test_plain_zarr_reads_the_vector_that_open_clip_gives(config):
     found = torch.from_numpy(store.read(store.names)).permute(0, 3, 1, 2)
     assert torch.cosine_similarity(found.flatten(1), grids[0].flatten(1)).min() > 0.9995
     assert store.info(verify=True)["complete"]
+    assert store.recipe.interpolation == extract(file).recipe.interpolation == "bicubic"
 
 
 @torch.no_grad()

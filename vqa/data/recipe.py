@@ -23,6 +23,7 @@ IDENTITY = (
     "channels",
     "mean",
     "std",
+    "interpolation",
     "towers",
 )
 STORAGE = ("dtype", "precision")

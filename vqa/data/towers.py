@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from textwrap import shorten
 from typing import Any, Literal
 
 import torch
@@ -71,7 +72,7 @@ def loaded(recipe: Recipe, side: Side, state: State | None) -> Any:
         }
         missing, spare = tower.load_state_dict(own, strict=False, assign=True)
     except RuntimeError as error:
-        raise Misfit(" ".join(str(error).split())[:200].rstrip(".")) from error
+        raise Misfit(shorten(str(error).partition("\n")[2] or str(error), 200).rstrip(".")) from error
     if missing or (spare := [key for key in spare if not key.endswith("position_ids")]):
         raise Misfit(f"its {side} tower {'lacks' if missing else 'also has'} {some(missing or spare, 3)}")
     return tower

@@ -17,9 +17,13 @@ _HUB_FILES = (
 )
 
 
-def require_name(weights: str) -> None:
+def _names_weights(weights: str) -> bool:
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", weights) and not weights.endswith(_FILE_SUFFIXES)
-    if not (weights == RANDOM or Path(weights).is_file() or on_hub):
+    return bool(weights == RANDOM or Path(weights).is_file() or on_hub)
+
+
+def require_name(weights: str) -> None:
+    if not _names_weights(weights):
         raise VqaError(
             f"The weights {weights} were not found. Give --weights a file, "
             "a Hugging Face name such as timm/resnet152.tv_in1k, or `random`."
@@ -43,10 +47,10 @@ def identity(file: Path | None) -> str:
 
 def locate_for(recipe: Recipe, weights: str | None = None) -> Path | None:
     """The recipe's weights, by their recorded name or at `weights`, checked against its hash."""
-    file = locate(weights or recipe.weights, bool(recipe.towers))
-    if identity(file) != recipe.weights_sha256:
-        raise VqaError(
-            f"The weights {weights or recipe.weights} are not those that made the features. Give --weights "
-            f"a copy of {recipe.weights} whose SHA-256 hash is {recipe.weights_sha256}."
-        )
+    name = weights or recipe.weights
+    remedy = f"Give --weights a copy of {recipe.weights} whose SHA-256 hash is {recipe.weights_sha256}."
+    if not _names_weights(name):
+        raise VqaError(f"There is no file of weights at {name}. {remedy}")
+    if identity(file := locate(name, bool(recipe.towers))) != recipe.weights_sha256:
+        raise VqaError(f"The weights {name} are not those that made the features. {remedy}")
     return file

@@ -1,6 +1,7 @@
 """Which `--backbone` and `--weights` name an image tower that is paired with a text tower, as CLIP's is."""
 
 import json
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -107,7 +108,7 @@ def _has_text_tower(file: Path) -> bool:
 
 def named(backbone: str | None, weights: str | None) -> Paired | None:
     """None for a backbone that has no text tower. That of a ResNet is known without importing anything."""
-    name = (backbone or "").removeprefix("hf-hub:")
+    name = re.sub(r"^(ViT-\w)/", r"\1-", (backbone or "").removeprefix("hf-hub:"))  # OpenAI writes ViT-B/32
     file = Path(weights) if weights and Path(weights).is_file() else None
     repository = weights if weights and "/" in weights and not (file or Path(weights).is_absolute()) else None
     architecture = (name or repository or "").removeprefix("timm/").partition(".")[0]

@@ -44,4 +44,4 @@ def upgraded(recipe: Recipe, images: list[Image]) -> tuple[Recipe, list[Image]]:
     ):
         return recipe, images
     vouched = [image for image in images if image.state != REMOVED or image.thumbnail]
-    return msgspec.structs.replace(recipe, preprocessing=PREPROCESSING), vouched
+    return recipe if recipe.checked else msgspec.structs.replace(recipe, preprocessing=PREPROCESSING), vouched

@@ -140,5 +140,6 @@ def find(file: Path, backbone: str, landmark: str, load: Callable[[State], Mappi
 
 def refusal(weights: str, backbone: str, problem: Misfit | None) -> VqaError:
     return VqaError(
-        f"The weights in {weights} are not {backbone} weights: {problem}. Pass their --backbone. A model that was built with other arguments than timm's defaults cannot be loaded."
+        f"The weights in {weights} are not {backbone} weights: {problem}. Pass their --backbone or, for open_clip's, "
+        "put their open_clip_config.json beside them. A timm model that was built with other arguments than its defaults cannot be loaded."
     )

@@ -35,6 +35,8 @@ def explain(error: Exception) -> str | None:
         return f"{error.filename or 'The system says'}: {error.strerror}. Fix that and run the command again."
     if isinstance(error, VqaError | OSError):
         return str(error)
+    if isinstance(error, UnicodeEncodeError) and error.encoding == "utf-8":
+        return f"The text {error.object[:100]!a} is not valid UTF-8. Type it again, or convert it."
     if out_of_memory(error):
         return "Out of memory. Use fewer --workers, or a smaller --set batch_size."
     return None

@@ -111,6 +111,11 @@ class Clip(nn.Module):
             pooled = pooled + self.self_attention(words.where(mask[..., None], words[:, :1]), mask, "max")
         return self.question_dropout(standard(pooled))
 
+    def frequency(self, counts: Tensor) -> Tensor:
+        """A text that training never saw is scored only when it is offered, so it counts as a usual right answer."""
+        usual = (self.counts * self.counts.clamp(min=1).log()).sum() / self.counts.sum()
+        return counts.clamp(min=1).log().where(counts > 0, usual)
+
     def forward(self, batch: Batch) -> Output:
         assert batch.states is not None and batch.sentences is not None
         assert batch.vectors is not None and batch.aligned is not None
@@ -144,7 +149,7 @@ class Clip(nn.Module):
                 "meaning"
             )
             logits = logits + F.embedding_bag(texts.words, mentioned.T, padding_idx=0).T[:, None]
-            logits = logits + FREQUENCY * texts.counts.clamp(min=1).log() * self.has("frequency")
+            logits = logits + FREQUENCY * self.frequency(texts.counts) * self.has("frequency")
             return logits[:, : 1 + self.has("second")]
 
         logits = score(Texts(self.vectors, self.words, self.counts)) + self.bias

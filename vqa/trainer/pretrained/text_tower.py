@@ -19,6 +19,7 @@ from vqa.data.weights import locate_for
 from vqa.runtime.backends import Backend
 from vqa.runtime.errors import VqaError, optional
 from vqa.runtime.hub import hub_file
+from vqa.runtime.progress import warn
 from vqa.trainer.pretrained.encodings import Cache, Encodings
 
 # An answer's vector is the mean over these. Runs depend on them, so a change needs a new run format.
@@ -38,18 +39,15 @@ class TextTower:
             Cache(identity, "questions"),
             Cache(f"{identity} {PROMPTS}", "answers"),
         )
-        self._tower = cache(self._open)
+        self._tower, self._told_of_cut = cache(self._open), False
 
     def _tokeniser_folder(self, name: str) -> str:
         if self._file and all(self._file.with_name(file).is_file() for file in _TOKENISER_FILES):
             return str(self._file.parent)
-        if self._config.get(
-            "hf_model_name"
-        ):  # its repository is a whole model's, whose files transformers knows
+        if self._config.get("hf_model_name"):  # a whole model's repository, whose files transformers knows
             return name
-        return str(
-            [hub_file(name, [file], "put it beside the weights") for file in _TOKENISER_FILES][-1].parent
-        )
+        remedy = f"put both {' and '.join(_TOKENISER_FILES)} beside the weights"
+        return str([hub_file(name, [file], remedy) for file in _TOKENISER_FILES][-1].parent)
 
     @cached_property
     def _tokeniser(self) -> Any:
@@ -80,6 +78,11 @@ class TextTower:
         """Unit vectors, every piece's state, and how many pieces each text has."""
         opened, (ids, real) = self._tower(backend), self._tokeniser(texts, output_mask=True)
         tower, lengths = opened.network, real.sum(1)
+        if lengths.max() == ids.shape[1] and not self._told_of_cut:
+            self._told_of_cut, example = True, texts[lengths.argmax()][:60]
+            warn(
+                f"The text tower reads {ids.shape[1]} pieces of words, and cuts longer texts, such as {example!r}..."
+            )
         # Padding changes nothing where each piece sees only those before it and the last real one is pooled.
         if (
             getattr(tower, "attn_mask", None) is not None

@@ -77,11 +77,15 @@ def _with_unseen(
         return answers, logits
     texts = Texts(*(part.to(backend.device) for part in lexicon.texts(new, backend)))
     with blamed("The model's `score`"):
-        scores = output.score(texts).float().view(len(logits), len(new))
+        scores = output.score(texts)
+    if not isinstance(scores, Tensor) or scores.shape != (len(logits), len(new)):
+        raise VqaError(
+            f"The model's `score` returned {_described(scores)}, where questions x texts, {[len(logits), len(new)]}, are needed."
+        )
     columns, offered = {text: column for column, text in enumerate(new)}, np.zeros(scores.shape, bool)
     for row, given in zip(offered, choices, strict=True):
         row[[columns[text] for text in given or () if text in columns]] = True
-    return answers + new, torch.cat([logits, scores.where(backend.upload(offered), -torch.inf)], 1)
+    return answers + new, torch.cat([logits, scores.float().where(backend.upload(offered), -torch.inf)], 1)
 
 
 def distribution(
