@@ -34,7 +34,8 @@ def expected(version):
 def test_a_released_store_opens_whole(version):
     store, wanted = open_store(FIXTURES / f"store-{version}"), expected(version)
     assert store.info(verify=True)["complete"] and store.names == wanted["names"]
-    np.testing.assert_allclose(store.read(store.names).sum((1, 2, 3)), wanted["sums"], rtol=1e-5, atol=1e-4)
+    slack = 1e-4 if store.recipe.towers else 0  # a LayerNorm's outputs sum to nearly nothing
+    np.testing.assert_allclose(store.read(store.names).sum((1, 2, 3)), wanted["sums"], rtol=1e-5, atol=slack)
     assert store.questions("questions")["answers"].to_pylist() == wanted["answers"]
 
 
